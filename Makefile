@@ -15,7 +15,7 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf build/typed && mkdir -p build/typed/torusplan
-	cd build/typed/torusplan && ln -s ../../../api/*.py ../../../planner ../../../runtime ../../../models .
+	cd build/typed/torusplan && ln -s ../../../api/* ../../../planner ../../../runtime ../../../models .
 	MYPYPATH=build/typed $(BIN)/mypy -p torusplan
 
 clean:

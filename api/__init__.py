@@ -12,6 +12,7 @@ from torusplan.runtime import transfers as _transfers
 if TYPE_CHECKING:
     from torusplan import collectives as collectives
     from torusplan import ops as ops
+    from torusplan import plots as plots
     from torusplan.loading import load_plan as load_plan
     from torusplan.plan import Plan as Plan
     from torusplan.planner.errors import InfeasibleError as InfeasibleError
@@ -41,7 +42,7 @@ _HOMES = {
     "plan_sharding": "planning",
     "rank_slices": "slices",
 }
-_MODULES = ("collectives", "ops")
+_MODULES = ("collectives", "ops", "plots")
 __all__ = [*_HOMES, *_MODULES]
 
 _transfers.install()

@@ -1,0 +1,1 @@
+"""What a plan says of itself: its report, explanations and differences."""
