@@ -16,7 +16,7 @@ from torusplan.planner.hardware.placement import Span, grid_coords, index_over, 
 from torusplan.planner.hardware.routing import Price, route
 
 
-class _Run(NamedTuple):
+class Run(NamedTuple):
     """Evenly spaced members along one physical axis: a ring has 2 ports, a line 1."""
 
     members: int
@@ -24,15 +24,24 @@ class _Run(NamedTuple):
     ports: int
 
 
-class _Axis(NamedTuple):
+class Axis(NamedTuple):
     """A group along one axis of chips, as runs with the nearest neighbours first."""
 
+    number: int
     link: Link
-    runs: list[_Run]
+    runs: list[Run]
 
     @property
     def members(self) -> int:
         return math.prod(run.members for run in self.runs)
+
+
+class Phases(NamedTuple):
+    """An all-gather's time on links, and the share of the buffer that each phase completes."""
+
+    seconds_per_byte: float
+    on_torus: float
+    on_switches: float
 
 
 def all_gather(machine: Machine, group: Sequence[Span], one_ring: bool = False) -> Price:
@@ -40,15 +49,9 @@ def all_gather(machine: Machine, group: Sequence[Span], one_ring: bool = False) 
 
     With `one_ring`, each chip uses no more than two of its torus links.
     """
-    axes = _axes(machine, group)
-    torus = [axis for axis in axes if not axis.link.switch]
-    switches = [axis for axis in axes if axis.link.switch]
-    on_torus, on_switches = _gather_on_torus(torus, one_ring), _gather_on_switches(switches)
-    # Whichever goes first moves only its share of the buffer.
-    on_links = min(
-        on_switches / _members(torus) + on_torus, on_torus / _members(switches) + on_switches
-    )
-    on_chip = _members_on_chip(machine, group)
+    axes = group_axes(machine, group)
+    on_links = gather_phases(axes, one_ring).seconds_per_byte
+    on_chip = members_on_chip(machine, group)
     # Devices of one chip that belong to different groups take turns on its links.
     seconds_per_byte = on_links * machine.devices_per_chip / on_chip
     seconds_per_byte += (on_chip - 1) / on_chip / machine.device_memory_bandwidth
@@ -57,8 +60,8 @@ def all_gather(machine: Machine, group: Sequence[Span], one_ring: bool = False) 
 
 def all_to_all(machine: Machine, group: Sequence[Span]) -> Price:
     """An all-to-all, which the busiest link of any axis bounds."""
-    axes = _axes(machine, group)
-    on_chip = _members_on_chip(machine, group)
+    axes = group_axes(machine, group)
+    on_chip = members_on_chip(machine, group)
     on_links = (_buffers_on_busiest_link(axis) / axis.link.achieved_bandwidth for axis in axes)
     seconds_per_byte = max(
         max(on_links, default=0.0) * machine.devices_per_chip,
@@ -85,12 +88,23 @@ def messages(machine: Machine, source: NDArray[np.int64], target: NDArray[np.int
     return Price(price.latency_seconds, max(price.seconds_per_byte, on_chip))
 
 
-def _gather_on_torus(axes: list[_Axis], one_ring: bool) -> float:
+def gather_phases(axes: list[Axis], one_ring: bool) -> Phases:
+    """The faster order of the torus and the switches. Whichever goes first moves only its share."""
+    torus = [axis for axis in axes if not axis.link.switch]
+    switches = [axis for axis in axes if axis.link.switch]
+    on_torus, on_switches = _gather_on_torus(torus, one_ring), _gather_on_switches(switches)
+    return min(
+        Phases(on_switches / _members(torus) + on_torus, 1, 1 / _members(torus)),
+        Phases(on_torus / _members(switches) + on_switches, 1 / _members(switches), 1),
+    )
+
+
+def _gather_on_torus(axes: list[Axis], one_ring: bool) -> float:
     """Seconds per byte with every port of every axis busy, or at most two."""
     if not axes:
         return 0.0
     chips = _members(axes)
-    rates = [_effective_ports(axis.runs) * axis.link.achieved_bandwidth for axis in axes]
+    rates = [effective_ports(axis.runs) * axis.link.achieved_bandwidth for axis in axes]
     most_rate = 2 * min(axis.link.achieved_bandwidth for axis in axes) if one_ring else math.inf
     shard_seconds = (chips - 1) / min(sum(rates), most_rate)
     if len({axis.link.achieved_bandwidth for axis in axes}) > 1:
@@ -100,7 +114,7 @@ def _gather_on_torus(axes: list[_Axis], one_ring: bool) -> float:
     return shard_seconds / chips
 
 
-def _gather_on_switches(axes: list[_Axis]) -> float:
+def _gather_on_switches(axes: list[Axis]) -> float:
     """Seconds per byte on rings through every member, which the narrowest tier paces.
 
     The members that a faster switch joins pool their links to the slower one, a ring on each.
@@ -112,7 +126,7 @@ def _gather_on_switches(axes: list[_Axis]) -> float:
     return (chips - 1) / chips / rate
 
 
-def _axes(machine: Machine, group: Sequence[Span]) -> list[_Axis]:
+def group_axes(machine: Machine, group: Sequence[Span]) -> list[Axis]:
     """The group along each axis of chips that it occupies."""
     axes = []
     for axis, size in enumerate(machine.shape):
@@ -124,27 +138,28 @@ def _axes(machine: Machine, group: Sequence[Span]) -> list[_Axis]:
             reach = stride * extent
             members_at_stride[first] = reach // first
         runs = [
-            _Run(members, stride, 2 if machine.wrap[axis] and members * stride == size else 1)
+            Run(members, stride, 2 if machine.wrap[axis] and members * stride == size else 1)
             for stride, members in members_at_stride.items()
         ]
         if runs:
-            axes.append(_Axis(machine.links[axis], runs))
+            axes.append(Axis(axis, machine.links[axis], runs))
     return axes
 
 
-def _members_on_chip(machine: Machine, group: Sequence[Span]) -> int:
+def members_on_chip(machine: Machine, group: Sequence[Span]) -> int:
+    """How many of a chip's devices are in one group."""
     return math.prod(span.extent for span in group if span.axis == len(machine.shape))
 
 
-def _members(axes: list[_Axis]) -> int:
+def _members(axes: list[Axis]) -> int:
     return math.prod(axis.members for axis in axes)
 
 
-def _latency_seconds(axes: list[_Axis]) -> float:
+def _latency_seconds(axes: list[Axis]) -> float:
     return sum(_hops_across(axis) * axis.link.latency for axis in axes)
 
 
-def _hops_across(axis: _Axis) -> int:
+def _hops_across(axis: Axis) -> int:
     if axis.link.switch:
         return 1
     return sum(
@@ -152,7 +167,7 @@ def _hops_across(axis: _Axis) -> int:
     )
 
 
-def _effective_ports(runs: list[_Run]) -> float:
+def effective_ports(runs: list[Run]) -> float:
     """The unshared links that would gather as fast as one axis does: `ports / stride` for one run.
 
     Several runs use the same links, so they take turns: the widest stride first, while the buffer
@@ -165,7 +180,7 @@ def _effective_ports(runs: list[_Run]) -> float:
     return (shards - 1) / shard_times
 
 
-def _buffers_on_busiest_link(axis: _Axis) -> float:
+def _buffers_on_busiest_link(axis: Axis) -> float:
     if axis.link.switch:
         return (axis.members - 1) / axis.members
     return sum(run.members**2 // 4 / run.members * run.stride / run.ports for run in axis.runs)

@@ -1,6 +1,7 @@
 """Dimension-order routing of one message per device."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,13 @@ from numpy.typing import NDArray
 from torusplan.planner.hardware.machine import Link
 
 _Ints = NDArray[np.int64]
+_Floats = NDArray[np.float64]
+Loads = _Floats
+"""What crosses each link, indexed by physical axis, direction, and then a chip's coordinates.
+
+On a torus axis, a chip stands for its link to the next chip: direction 0 is towards that one, and 1
+is back. On a switch, it stands for its own link: 0 is what it sends, and 1 what it receives.
+"""
 
 
 class Price(NamedTuple):
@@ -29,54 +37,59 @@ def route(shape: tuple[int, ...], links: Sequence[Link], source: _Ints, target: 
     cross axis 0 first, then axis 1, and so on, the short way round a ring. Where both ways are as
     short, half goes each way, as the closed forms of the other collectives assume.
     """
-    here = source.copy()
     latency_seconds = np.zeros(source.shape[1])
     seconds_per_byte = 0.0
+    for link, (hops, messages) in zip(links, _legs(shape, links, source, target), strict=True):
+        latency_seconds += hops * link.latency
+        seconds_per_byte = max(seconds_per_byte, float(messages.max()) / link.achieved_bandwidth)
+    return Price(float(latency_seconds.max()), seconds_per_byte)
+
+
+def loads(shape: tuple[int, ...], links: Sequence[Link], source: _Ints, target: _Ints) -> Loads:
+    """The messages that `route` puts on every directed link."""
+    return np.stack([messages for _, messages in _legs(shape, links, source, target)])
+
+
+def _legs(
+    shape: tuple[int, ...], links: Sequence[Link], source: _Ints, target: _Ints
+) -> Iterator[tuple[_Ints, _Floats]]:
+    """For each axis, the hops of each message, and the messages by direction and chip."""
+    here = source.copy()
     for axis, link in enumerate(links):
         if link.switch:
-            hops, messages = _through_switch(shape, here, axis, target[axis])
+            yield _through_switch(shape, here, axis, target[axis])
         else:
-            hops, messages = _along_torus(shape, here, axis, target[axis], link.wraps)
-        latency_seconds += hops * link.latency
-        seconds_per_byte = max(seconds_per_byte, messages / link.achieved_bandwidth)
+            yield _along_torus(shape, here, axis, target[axis], link.wraps)
         here[axis] = target[axis]
-    return Price(float(latency_seconds.max()), seconds_per_byte)
 
 
 def _through_switch(
     shape: tuple[int, ...], here: _Ints, axis: int, end: _Ints
-) -> tuple[_Ints, float]:
-    """The hops of each message, and the most messages that leave or enter one chip."""
+) -> tuple[_Ints, _Floats]:
     moves = here[axis] != end
     there = here.copy()
     there[axis] = end
     ports = (np.ravel_multi_index(tuple(chips), shape) for chips in (here, there))
-    return moves.astype(np.int64), max(float(np.bincount(port, moves).max()) for port in ports)
+    messages = np.array([np.bincount(port, moves, math.prod(shape)) for port in ports], float)
+    return moves.astype(np.int64), messages.reshape(2, *shape)
 
 
 def _along_torus(
     shape: tuple[int, ...], here: _Ints, axis: int, end: _Ints, wraps: bool
-) -> tuple[_Ints, float]:
-    """The hops of each message, and the messages on the busiest directed link."""
+) -> tuple[_Ints, _Floats]:
     start, size = here[axis], shape[axis]
-    origin = here.copy()
-    origin[axis] = 0
-    line = np.unique(np.ravel_multi_index(tuple(origin), shape), return_inverse=True)[1]
+    across = (*shape[:axis], 1, *shape[axis + 1 :])
+    line = np.ravel_multi_index(tuple(here), across, mode="clip")
     ahead, behind = (end - start) % size, (start - end) % size
     forward_share = (1 + np.sign(behind - ahead if wraps else end - start)) / 2
-    messages = max(
-        _busiest_link(line, start, ahead, forward_share, size),
-        _busiest_link(line, end, behind, 1 - forward_share, size),
-    )
-    return np.where(forward_share > 0, ahead, behind), messages
 
+    def on_links(first: _Ints, length: _Ints, share: _Floats) -> _Floats:
+        """The load when each message adds `share` to `length` links of its line, from `first`."""
+        # Two laps per line let a path run past the end; folding them closes the ring.
+        begin, slots = line * 2 * size + first, 2 * math.prod(shape)
+        steps = np.bincount(begin, share, slots) - np.bincount(begin + length, share, slots)
+        by_line = steps.cumsum().reshape(*across, 2, size).sum(axis=-2)
+        return np.asarray(by_line.swapaxes(axis, -1)[..., 0], float)
 
-def _busiest_link(
-    line: _Ints, first: _Ints, length: _Ints, share: NDArray[np.float64], size: int
-) -> float:
-    """The top load when each message adds `share` to `length` links of its line, from `first`."""
-    # Two laps per line let a path run past the end; folding them closes the ring.
-    slots = (int(line.max()) + 1) * 2 * size
-    begin = line * 2 * size + first
-    steps = np.bincount(begin, share, slots) - np.bincount(begin + length, share, slots)
-    return float(steps.cumsum().reshape(-1, 2, size).sum(axis=1).max())
+    messages = [on_links(start, ahead, forward_share), on_links(end, behind, 1 - forward_share)]
+    return np.where(forward_share > 0, ahead, behind), np.stack(messages)

@@ -8,12 +8,13 @@ from numpy.typing import NDArray
 
 from torusplan.planner.hardware import formulas
 from torusplan.planner.hardware.machine import Machine
-from torusplan.planner.hardware.routing import Price, route
+from torusplan.planner.hardware.routing import Loads, Price, loads, route
 
 _Ints = NDArray[np.int64]
 
 # Routing this many takes about a tenth of a second.
 _MOST_MESSAGES = 2**18
+_NEIGHBOURS = np.array([1, -1])
 
 
 def permute(machine: Machine, sources: _Ints, targets: _Ints) -> Price:
@@ -24,8 +25,7 @@ def permute(machine: Machine, sources: _Ints, targets: _Ints) -> Price:
 def all_gather(machine: Machine, groups: _Ints) -> Price:
     """A two-way ring through each group, in the mesh's order or the grid's, whichever is faster."""
     members = groups.shape[1]
-    rings = (_shifted(machine, ring, np.array([1, -1])) for ring in (groups, np.sort(groups)))
-    step = min(rings, key=lambda price: price.seconds_per_byte)
+    step = _shifted(machine, _faster_rings(machine, groups), _NEIGHBOURS)
     return Price(
         members // 2 * step.latency_seconds, (members - 1) / members / 2 * step.seconds_per_byte
     )
@@ -41,13 +41,40 @@ def all_to_all(machine: Machine, groups: _Ints) -> Price:
     return Price(price.latency_seconds, price.seconds_per_byte * pieces / members)
 
 
+def permute_loads(machine: Machine, sources: _Ints, targets: _Ints) -> Loads:
+    """The buffers that `permute` puts on each link."""
+    chips = (_coords(machine, ends)[:-1] for ends in (sources, targets))
+    return loads(machine.shape, machine.links, *chips)
+
+
+def all_gather_loads(machine: Machine, groups: _Ints) -> Loads:
+    """The buffers that `all_gather` puts on each link."""
+    members, rings = groups.shape[1], _faster_rings(machine, groups)
+    return (members - 1) / members / 2 * permute_loads(machine, *_ends(rings, _NEIGHBOURS))
+
+
+def all_to_all_loads(machine: Machine, groups: _Ints) -> Loads:
+    """The buffers that `all_to_all` puts on each link, with every message routed."""
+    members = groups.shape[1]
+    batches = np.array_split(np.arange(members), 1 + members * groups.size // _MOST_MESSAGES)
+    return np.sum([permute_loads(machine, *_ends(groups, x)) / members for x in batches], axis=0)
+
+
+def _faster_rings(machine: Machine, groups: _Ints) -> _Ints:
+    orders = (groups, np.sort(groups))
+    return min(orders, key=lambda rings: _shifted(machine, rings, _NEIGHBOURS).seconds_per_byte)
+
+
 def _shifted(machine: Machine, groups: _Ints, shifts: _Ints) -> Price:
+    chips = (_coords(machine, ends)[:-1] for ends in _ends(groups, shifts))
+    return route(machine.shape, machine.links, *chips)
+
+
+def _ends(groups: _Ints, shifts: _Ints) -> tuple[_Ints, _Ints]:
     """Every member sends one buffer to each member that is one of `shifts` places further on."""
     members = groups.shape[1]
     targets = groups[:, (np.arange(members)[:, None] + shifts) % members]
-    sources = np.broadcast_to(groups[..., None], targets.shape)
-    chips = (_coords(machine, ends)[:-1] for ends in (sources, targets))
-    return route(machine.shape, machine.links, *chips)
+    return np.broadcast_to(groups[..., None], targets.shape), targets
 
 
 def _coords(machine: Machine, positions: _Ints) -> _Ints:
