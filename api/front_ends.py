@@ -1,6 +1,8 @@
 """The two ways to state a program, each ending in the same graph."""
 
 import contextlib
+import difflib
+import functools
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,14 +13,14 @@ import jax
 
 from torusplan.planner.errors import InvalidTypeError, InvalidValueError
 from torusplan.planner.fingerprint import Listing, list_program
-from torusplan.planner.graph.constraints import add_pin, apply_pins, read_pin, tie_state
+from torusplan.planner.graph.constraints import add_pin, apply_pins, read_pin, read_pins, tie_state
 from torusplan.planner.graph.graph import Graph, build_graph
 from torusplan.planner.graph.ir import Op, Value
 from torusplan.planner.graph.loader import Label
 from torusplan.planner.graph.state import argument_paths, state_ties
 from torusplan.planner.graph.tracing import Traced, trace
 from torusplan.planner.hardware.mesh import DeviceMesh
-from torusplan.planner.nodes.lowering import lower
+from torusplan.planner.nodes.lowering import Lowering, lower
 from torusplan.planner.nodes.node import Node
 from torusplan.planner.nodes.variables import Variable
 
@@ -30,6 +32,7 @@ class Source:
     Attributes:
         ties: The result path that each leaf of the state comes back at, by argument path.
         settings: The options that loading it again needs, as JSON data.
+        rebuild: Makes another of these, with no pins but the program's own, and without tracing.
         variables: The inputs of a graph of nodes; None for a function.
         nodes: The value of each node that the outputs need.
     """
@@ -38,6 +41,7 @@ class Source:
     graph: Graph
     ties: Mapping[str, str]
     settings: Mapping[str, Any]
+    rebuild: "Callable[[DeviceMesh], Source]"
     donate_argnums: tuple[int, ...] = ()
     variables: Sequence[Variable] | None = None
     nodes: Mapping[Node, Value | Op] = field(default_factory=dict)
@@ -46,6 +50,18 @@ class Source:
     def listing(self) -> Listing:
         """The program op by op, to tell it from any other."""
         return list_program(self.graph)
+
+    def find(self, tensor: Node | str) -> tuple[Op, Value]:
+        """The value of a node or of the leaf at a path, with the op that gives it a layout."""
+        known: Mapping[Any, Any] = self.graph.leaves if isinstance(tensor, str) else self.nodes
+        if not isinstance(tensor, str | Node):
+            raise InvalidTypeError(f"expected a path or a node, got {tensor!r:.100}")
+        if tensor not in known:
+            near = difflib.get_close_matches(tensor, known, 3, 0) if isinstance(tensor, str) else []
+            hint = f"the nearest paths are {', '.join(near)}" if near else "no output needs it"
+            raise InvalidValueError(f"{tensor!r} is not part of this plan: {hint}")
+        found = known[tensor]
+        return (found, found.tensor) if isinstance(found, Op) else (found.producer, found)
 
 
 @dataclass(frozen=True)
@@ -83,6 +99,24 @@ def load_source(
     return source
 
 
+def with_pins(source: Source, pins: Mapping[str, Any], mesh: DeviceMesh) -> Source:
+    """A copy of a program with more pins. They replace earlier ones, but not the program's own."""
+    with no_garbage_collection():
+        fresh = source.rebuild(mesh)
+    graph = fresh.graph
+    new = list(read_pins(graph, pins, mesh))
+    replaced = {op.port for op, _ in new}
+    apply_pins(graph, {}, mesh)
+    for path, op in graph.leaves.items():
+        if op.port not in replaced:
+            op.pin = source.graph.leaves[path].pin
+        elif not op.results:
+            op.pin = None  # Only a default.
+    for op, pin in new:
+        add_pin(op, pin, mesh)
+    return fresh
+
+
 def load_function(
     function: Callable[..., Any], call: Call, mesh: DeviceMesh, while_trips: int
 ) -> Source:
@@ -94,9 +128,7 @@ def load_function(
     state = call.state_argnums
     state = None if state is None else _argnums("state_argnums", state, count)
     traced = trace(function, call.args, call.kwargs or {}, mesh, static=(*static, *names))
-    graph = build_graph(traced, mesh, while_trips, labels={})
     ties = state_ties(traced, state, donated)
-    tie_state(graph, ties, (path for i in donated for path in argument_paths(traced, i)))
     settings = {
         "state_argnums": state,
         "donate_argnums": donated,
@@ -104,7 +136,13 @@ def load_function(
         "static_argnames": names,
         "while_trips": while_trips,
     }
-    return Source(traced, graph, ties, settings, donated)
+
+    def build(mesh: DeviceMesh) -> Source:
+        graph = build_graph(traced, mesh, while_trips, labels={})
+        tie_state(graph, ties, (path for i in donated for path in argument_paths(traced, i)))
+        return Source(traced, graph, ties, settings, build, donated)
+
+    return build(mesh)
 
 
 def load_nodes(outputs: Any, call: Call, mesh: DeviceMesh, while_trips: int) -> Source:
@@ -123,6 +161,13 @@ def load_nodes(outputs: Any, call: Call, mesh: DeviceMesh, while_trips: int) -> 
     variables = lowering.variables
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in variables]
     traced = trace(lowering.function, types, {}, mesh, names=[x.name for x in variables])
+    return _from_lowering(outputs, lowering, traced, while_trips, mesh)
+
+
+def _from_lowering(
+    outputs: Any, lowering: Lowering, traced: Traced, while_trips: int, mesh: DeviceMesh
+) -> Source:
+    variables = lowering.variables
 
     def pin_of(node: Node) -> Any:
         origin = f"the pin on {node}"
@@ -142,7 +187,10 @@ def load_nodes(outputs: Any, call: Call, mesh: DeviceMesh, while_trips: int) -> 
     for node, op in zip(jax.tree.leaves(outputs), graph.results.values(), strict=True):
         if not isinstance(node, Variable):
             nodes[node] = op
-    return Source(traced, graph, ties, {"while_trips": while_trips}, (), variables, nodes)
+    rebuild = functools.partial(
+        _from_lowering, jax.tree.leaves(outputs), lowering, traced, while_trips
+    )
+    return Source(traced, graph, ties, {"while_trips": while_trips}, rebuild, (), variables, nodes)
 
 
 def _ties_by_name(traced: Traced) -> dict[str, str]:

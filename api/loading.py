@@ -7,14 +7,15 @@ from jax.sharding import AbstractMesh, Mesh
 
 from torusplan import saving
 from torusplan.front_ends import Call, load_source, no_garbage_collection
+from torusplan.migration import migrated
 from torusplan.plan import Plan
-from torusplan.planner import plan_file
-from torusplan.planner.errors import InvalidValueError, MismatchError
+from torusplan.planner import envelope
+from torusplan.planner.envelope import Document
+from torusplan.planner.errors import InvalidValueError, MismatchError, prefixed
 from torusplan.planner.files import FilePath
 from torusplan.planner.graph.trees import describe
 from torusplan.planner.hardware.machine_file import mesh_from_dict
 from torusplan.planner.hardware.mesh import DeviceMesh, as_device_mesh
-from torusplan.planner.plan_file import Document
 from torusplan.planner.tree_file import NotInFileError, decode_tree, shape_difference
 
 
@@ -27,6 +28,9 @@ def load_plan(
     mesh: DeviceMesh | Mesh | AbstractMesh | None = None,
 ) -> Plan:
     """Open a plan that `Plan.save` wrote. The program is traced again, but nothing is solved.
+
+    If another JAX release traces it to other ops, the arguments and results keep their layouts, and
+    the rest is solved again, with a warning.
 
     Args:
         path: The file. Loading it runs no code and imports nothing.
@@ -44,9 +48,9 @@ def load_plan(
         `plan = load_plan("step.plan.json", step)`
     """
     with no_garbage_collection():
-        with saving.reading(path):
-            document = plan_file.loads(plan_file.read(path))
-            with plan_file.naming_damage():
+        with prefixed(f"cannot load the plan {path}"):
+            document = envelope.loads(envelope.read(path))
+            with envelope.naming_damage():
                 placed = _on_devices(mesh_from_dict(document["mesh"]), mesh)
                 settings = dict(document["call"])
                 while_trips = settings.pop("while_trips")
@@ -55,8 +59,9 @@ def load_plan(
         source = load_source(program, call, placed, while_trips, pins={})
         for op in source.graph.results.values():
             op.pin = None  # Only a default, which the saved plan's own pins may have overruled.
-        with saving.reading(path):
-            return Plan(source, *saving.restore(document, source, placed))
+        with prefixed(f"cannot load the plan {path}"):
+            plan = migrated(document, source, placed)
+            return plan or Plan(source, *saving.restore(document, source, placed))
 
 
 def _arguments(

@@ -1,11 +1,10 @@
 """The plan that users hold: its layouts and predictions, and the means to run and check it."""
 
-import difflib
 import functools
 import gzip
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
-from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -13,22 +12,25 @@ import networkx as nx
 from jax.sharding import NamedSharding
 
 from torusplan import saving, tables
-from torusplan.front_ends import Source, no_garbage_collection
-from torusplan.planner.compare import baseline_costs, space_of
-from torusplan.planner.errors import InvalidValueError, MismatchError
+from torusplan.front_ends import Source, no_garbage_collection, with_pins
+from torusplan.planner.compare import Comparer
+from torusplan.planner.errors import InvalidTypeError, InvalidValueError, MismatchError
 from torusplan.planner.estimate import Cost
 from torusplan.planner.files import FilePath, as_path, write_whole
 from torusplan.planner.fingerprint import plan_fingerprint
-from torusplan.planner.graph.ir import Op
 from torusplan.planner.hardware.checks import checked_count
 from torusplan.planner.hardware.mesh import DeviceMesh
 from torusplan.planner.nodes.node import Node
 from torusplan.planner.planned import Planned, SolverSummary
-from torusplan.planner.search.pricing import price_space
 from torusplan.planner.solver.contest import write_problem
 from torusplan.planner.spec import ShardingSpec
-from torusplan.planner.units import format_bytes, format_seconds
-from torusplan.report import report
+from torusplan.planner.units import format_bytes, format_seconds, parse_bytes
+from torusplan.reports.diff import Diff
+from torusplan.reports.explain import answer
+from torusplan.reports.explanation import Explanation
+from torusplan.reports.report import Report
+from torusplan.reports.summarise import figures, summarise
+from torusplan.reports.summary import Baseline, Summary
 from torusplan.runtime.audit import Audit, audit
 from torusplan.runtime.executable import Executable
 from torusplan.runtime.export import specs_text
@@ -46,8 +48,15 @@ class Plan:
     A plan of nodes is called with its variables by name; those left out use their own data.
     """
 
-    def __init__(self, source: Source, planned: Planned, machine_note: str) -> None:
+    def __init__(
+        self,
+        source: Source,
+        planned: Planned,
+        machine_note: str,
+        baselines: tuple[Baseline, ...] | None = None,
+    ) -> None:
         self._source, self._planned, self._machine_note = source, planned, machine_note
+        self._comparer, self._known_baselines = Comparer(planned), baselines
         program, mesh = planned.program, self.mesh
         self._fingerprint = functools.cache(lambda: plan_fingerprint(source.listing, program, mesh))
         self._executable = Executable(
@@ -68,6 +77,19 @@ class Plan:
     def cost(self) -> Cost:
         """Predicted time and memory for one call, per device."""
         return self._planned.cost
+
+    @property
+    def mfu(self) -> float | None:
+        """The predicted share of the peak FLOP rate that matrix products use; None without any.
+
+        Work that is replicated or recomputed counts once.
+        """
+        return figures(self.cost, self._planned).mfu
+
+    @property
+    def memory_limit(self) -> int:
+        """The bytes per device that the plan was made to fit."""
+        return self._planned.limit_bytes
 
     @property
     def solver(self) -> SolverSummary:
@@ -106,6 +128,11 @@ class Plan:
         return tables.collectives_frame(self._planned)
 
     @property
+    def ops(self) -> "pd.DataFrame":
+        """A row per op that runs, in running order, with its layouts and predicted time."""
+        return tables.ops_frame(self._planned)
+
+    @property
     def tensors(self) -> "pd.DataFrame":
         """A row per argument and result leaf, with its layout and size."""
         return tables.tensors_frame(self._planned)
@@ -117,17 +144,8 @@ class Plan:
 
     def spec(self, tensor: Node | str) -> ShardingSpec:
         """The chosen sharding of a node, or of the argument or result leaf at a path."""
-        graph = self._source.graph
-        known: Mapping[Any, Any] = self._source.nodes
-        if isinstance(tensor, str):
-            known = {**graph.results, **graph.arguments}
-        if tensor not in known:
-            near = difflib.get_close_matches(tensor, known, 3, 0) if isinstance(tensor, str) else []
-            hint = f"the nearest paths are {', '.join(near)}" if near else "no output needs it"
-            raise InvalidValueError(f"{tensor!r} is not part of this plan: {hint}")
-        found = known[tensor]
-        op, value = (found, found.tensor) if isinstance(found, Op) else (found.producer, found)
-        return tables.sharding_spec(self._planned.program.layout(op, value), self.mesh)
+        layout = self._planned.program.layout(*self._source.find(tensor))
+        return tables.sharding_spec(layout, self.mesh)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run on the devices. The first call compiles; no later one does."""
@@ -199,9 +217,11 @@ class Plan:
 
     def save(self, path: FilePath) -> None:
         """Write the plan as JSON, atomically, for `load_plan`; gzipped if `path` ends in `.gz`."""
-        with no_garbage_collection():
-            content = saving.to_bytes(self._source, self._planned, self._machine_note)
         zipped = as_path(path).suffix == ".gz"
+        with no_garbage_collection():
+            content = saving.to_bytes(
+                self._source, self._planned, self._machine_note, self._summary
+            )
         write_whole(path, gzip.compress(content, 6, mtime=0) if zipped else content)
 
     def export_specs(self, path: FilePath) -> None:
@@ -224,26 +244,75 @@ class Plan:
             write_whole(path, bytes(exported.serialize()))
         return exported
 
-    def export_problem(self, path: str | PathLike[str]) -> None:
+    def export_problem(self, path: FilePath) -> None:
         """Write what the solver was given, for `torusplan solve`; gzipped if it ends in `.gz`."""
-        planned = self._planned
-        prices = price_space(space_of(planned))
+        planned, prices = self._planned, self._comparer.prices
         write_problem(prices.problem(planned.limit_bytes, planned.hidden_price or 1.0), path)
 
     def baselines(self, specs: Mapping[str, Any] | None = None) -> "pd.DataFrame":
         """This plan beside data parallelism, FSDP and the best FSDP with tensor parallelism.
 
-        All are predicted by the same model on the same mesh, and solved anew by each call.
+        All are predicted by the same model on the same mesh.
 
         Args:
             specs: Layouts of your own to add as a row, in the form of `pins`.
         """
-        costs = {"this plan": self.cost, **baseline_costs(self._planned, specs)}
-        return tables.costs_frame(costs, self._planned.limit_bytes)
+        planned = self._planned
+        rows = [Baseline("this plan", figures(self.cost, planned)), *self._baselines()]
+        if specs is not None:
+            rows.append(Baseline("your specs", figures(self._comparer.with_specs(specs), planned)))
+        return tables.baselines_frame(rows)
 
-    def report(self) -> str:
-        """A summary for people to read."""
-        return report(self._source, self._planned, self._machine_note)
+    def report(self) -> Report:
+        """A summary for people to read: a string, which can also become HTML or JSON.
+
+        The first call prices the baselines, which takes up to as long as planning did.
+        """
+        return Report(self._summary)
+
+    def explain(self, path: str | Node, *, most: int | None = None) -> Explanation:
+        """Why a tensor has its layout, and what others would cost, as a string like `report`'s.
+
+        Args:
+            path: An argument or result leaf, a glob over alike ones, or a node.
+            most: How many other layouts to solve the plan again for; by default 3 to 8, fewer
+                for a longer program.
+        """
+        most = None if most is None else checked_count(most, "most")
+        with no_garbage_collection():
+            return Explanation(answer(path, most, self._source, self._planned, self._comparer))
+
+    def what_if(
+        self,
+        pins: Mapping[str, Any] | None = None,
+        *,
+        memory_limit: int | float | str | None = None,
+    ) -> "Plan":
+        """A new plan on the same mesh, with more pins or another memory limit.
+
+        A pin replaces any that `pins=` gave the same leaf. The function is not traced again.
+
+        Raises:
+            InfeasibleError: No plan fits.
+        """
+        source, comparer = self._source, self._comparer
+        limit_bytes = self.memory_limit if memory_limit is None else parse_bytes(memory_limit)
+        if pins is not None:
+            source = with_pins(source, pins, self.mesh)
+            comparer = Comparer(self._planned, source.graph)
+        with no_garbage_collection():
+            return Plan(source, comparer.within(limit_bytes), self._machine_note)
+
+    def diff(self, other: "Plan") -> Diff:
+        """What changes from this plan to `other`, as a string like `report`'s."""
+        if not isinstance(other, Plan):
+            raise InvalidTypeError(
+                f"diff takes another plan, got {other!r:.100}; load_plan opens a saved one"
+            )
+        return Diff(self._without_baselines, other._without_baselines)
+
+    def _repr_html_(self) -> str:
+        return self.report()._repr_html_()
 
     def __repr__(self) -> str:
         cost = self.cost
@@ -251,6 +320,25 @@ class Plan:
             f"<Plan on {self.mesh}: predicted {format_seconds(cost.step_seconds)} a step and "
             f"{format_bytes(cost.peak_bytes)} per device>"
         )
+
+    @cached_property
+    def _without_baselines(self) -> Summary:
+        with no_garbage_collection():
+            analysis = self._comparer.analysis
+            return summarise(
+                self._source, self._planned, analysis, self._machine_note, self.fingerprint
+            )
+
+    @property
+    def _summary(self) -> Summary:
+        return replace(self._without_baselines, baselines=self._baselines())
+
+    def _baselines(self) -> tuple[Baseline, ...]:
+        if self._known_baselines is None:
+            with no_garbage_collection():
+                costs = self._comparer.baselines().items()
+            self._known_baselines = tuple(Baseline(x, figures(y, self._planned)) for x, y in costs)
+        return self._known_baselines
 
     def _like_arguments(self, leaves: Iterable[Any]) -> tuple[Any, ...]:
         return tuple(self._source.traced.arguments.rebuild(leaves, keep_static=False)[0])

@@ -10,8 +10,8 @@ from pathlib import Path
 from torusplan import saving
 from torusplan.front_ends import Source, no_garbage_collection
 from torusplan.plan import Plan
-from torusplan.planner import plan_file
-from torusplan.planner.errors import InfeasibleError, InvalidValueError, PlanError
+from torusplan.planner import envelope
+from torusplan.planner.errors import InfeasibleError, InvalidValueError, PlanError, prefixed
 from torusplan.planner.files import FilePath, as_path, write_whole
 from torusplan.planner.fingerprint import digest
 from torusplan.planner.hardware.machine_file import mesh_from_dict, mesh_to_dict
@@ -38,7 +38,7 @@ class Request:
     def digests(self) -> dict[str, str]:
         """A short digest of each part, by a name that an error can use."""
         source = self.source
-        leaves = (*source.graph.arguments.values(), *source.graph.results.values())
+        leaves = source.graph.leaves.values()
         parts = {
             "release of torusplan": importlib.metadata.version("torusplan"),
             "program and argument shapes": source.listing.digest,
@@ -51,8 +51,8 @@ class Request:
     def answer(self, content: bytes) -> Plan:
         """The plan in a saved file's content."""
         with no_garbage_collection():
-            document = plan_file.loads(content)
-            with plan_file.naming_damage():
+            document = envelope.loads(content)
+            with envelope.naming_damage():
                 mesh = mesh_from_dict(document["mesh"])
             if mesh_to_dict(mesh) == mesh_to_dict(self.mesh):  # Keep the user's devices.
                 return Plan(self.source, *saving.restore(document, self.source, self.mesh))
@@ -94,7 +94,7 @@ def _cached(request: Request, solve: Callable[[], Plan], folder: Path) -> Plan:
     content = _content(plan)
     try:
         write_whole(file, content, replace=damaged)
-        ours = plan_file.read(file) == content
+        ours = envelope.read(file) == content
     except PlanError as error:
         warnings.warn(f"the plan was not cached: {error}", stacklevel=5)
         return plan
@@ -103,7 +103,7 @@ def _cached(request: Request, solve: Callable[[], Plan], folder: Path) -> Plan:
 
 def _entry(request: Request, file: Path) -> Plan | None:
     try:
-        return request.answer(plan_file.read(file))
+        return request.answer(envelope.read(file))
     except PlanError as error:
         warnings.warn(f"ignoring the cached plan {file}: {error}", stacklevel=6)
         return None
@@ -129,5 +129,5 @@ def _shared(request: Request, obtain: Callable[[], Plan], comm: Communicator) ->
         reason, sizes = json.loads(content[1:])
         message = f"process 0 made no plan: {reason}"
         raise InfeasibleError(message, **sizes) if sizes else PlanError(message)
-    with saving.reading("from process 0"):
+    with prefixed("cannot load the plan from process 0"):
         return request.answer(content)

@@ -1,15 +1,16 @@
 """A plan as data for people: DataFrames and an annotated graph."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import networkx as nx
 
-from torusplan.planner.estimate import Cost
 from torusplan.planner.hardware.mesh import DeviceMesh
-from torusplan.planner.layout import Layout
+from torusplan.planner.layout import Layout, group_size
 from torusplan.planner.planned import Alternative, Planned
+from torusplan.planner.program import Block, Compute, Nested
 from torusplan.planner.spec import ShardingSpec
+from torusplan.reports.summary import Baseline
 from torusplan.runtime.emit import partition_spec
 from torusplan.runtime.steps import axis_names
 
@@ -17,7 +18,12 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _COLLECTIVE_COLUMNS = "kind axes bytes count seconds ring_seconds source tensor charged"
-_COST_COLUMNS = "step_seconds compute_seconds communication_seconds exposed_seconds peak_bytes"
+_COST_COLUMNS = (
+    "step_seconds compute_seconds communication_seconds exposed_seconds peak_bytes fits mfu"
+)
+_OP_COLUMNS = (
+    "id op source region count shape dtype spec partial operand_specs flops seconds has_rule"
+)
 _TENSOR_COLUMNS = "path role shape dtype spec bytes bytes_per_device"
 
 
@@ -45,8 +51,8 @@ def tensors_frame(planned: Planned) -> "pd.DataFrame":
     """The arguments and then the results."""
     graph, mesh = planned.graph, planned.network.mesh
     rows = []
-    for path, op in [*graph.arguments.items(), *graph.results.items()]:
-        value = op.results[0] if op.results else next(op.values())[1]
+    for path, op in graph.leaves.items():
+        value = op.tensor
         layout = planned.program.layout(op, value)
         shard_bytes = layout.shard_bytes(value.nbytes, mesh.shape)
         spec = partition_spec(layout, mesh)
@@ -64,14 +70,39 @@ def alternatives_frame(planned: Planned) -> "pd.DataFrame":
     return frame(rows, "shape axes step_seconds peak_bytes mesh")
 
 
-def costs_frame(costs: Mapping[str, Cost], limit_bytes: int) -> "pd.DataFrame":
-    """A row of predictions for each named scheme."""
-    figures = _COST_COLUMNS.split()
-    rows = [
-        (name, *(getattr(cost, figure) for figure in figures), cost.peak_bytes <= limit_bytes)
-        for name, cost in costs.items()
-    ]
-    return frame(rows, f"scheme {_COST_COLUMNS} fits")
+def baselines_frame(rows: Iterable[Baseline]) -> "pd.DataFrame":
+    """A row of predictions for each scheme."""
+    columns = _COST_COLUMNS.split()
+    data = [(x.scheme, *(getattr(x.predicted, name) for name in columns)) for x in rows]
+    return frame(data, f"scheme {_COST_COLUMNS}")
+
+
+def ops_frame(planned: Planned) -> "pd.DataFrame":
+    """`shape` to `partial` are the first result's. `flops` and `seconds` cover all `count` runs."""
+    mesh, rows = planned.network.mesh, []
+
+    def spec(layout: Layout) -> Any:
+        return partition_spec(Layout(layout.dims), mesh)
+
+    for compute in _in_running_order(planned.program.root):
+        op, strategy, count = compute.op, compute.strategy, compute.op.region.count
+        first: tuple[Any, ...] = ((), None, None, ())
+        if op.results:
+            value, layout = op.results[0], strategy.results[0]
+            first = (value.shape, str(value.dtype), spec(layout), axis_names(layout.partial, mesh))
+        flops = count * compute.rule.flops / group_size(sum(strategy.axes, ()), mesh.shape)
+        operands = tuple(map(spec, strategy.operands))
+        place = (op.id, op.name, op.source, op.region.path, count)
+        rows.append((*place, *first, operands, flops, count * compute.seconds, compute.rule.known))
+    return frame(rows, _OP_COLUMNS)
+
+
+def _in_running_order(block: Block) -> Iterator[Compute]:
+    for item in block.instructions:
+        if isinstance(item, Compute):
+            yield item
+        for body in item.bodies if isinstance(item, Nested) else ():
+            yield from _in_running_order(body)
 
 
 def annotated_graph(planned: Planned) -> nx.MultiDiGraph:

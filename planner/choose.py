@@ -69,8 +69,10 @@ def realise(
     return Solved(graph, network, program, *figures, space=space, solution=solution)
 
 
-def choose(space: Space, terms: Terms) -> Solved:
-    """The fastest program that fits.
+def choose(
+    space: Space, terms: Terms, prices: Prices | None = None, starts: Sequence[Choices] = ()
+) -> Solved:
+    """The fastest program that fits. Without `starts`, the search begins from the baselines.
 
     With overlap, the price of hideable time rises until it covers what the schedule exposes.
 
@@ -78,17 +80,16 @@ def choose(space: Space, terms: Terms) -> Solved:
         InfeasibleError: None was found.
     """
     began = time.monotonic()
-    prices = price_space(space)
+    prices = prices or price_space(space)
     if terms.deadline is not None:
         assembly_seconds = _ASSEMBLY_OVER_PRICING * (time.monotonic() - began)
         terms = replace(terms, deadline=terms.deadline - assembly_seconds)
     found: list[Solved] = []
-    starts: list[Choices] = []
     timed_out = False
     tries: Sequence[float | None] = terms.hidden_prices or (None,)
     for price in tries:
         problem = prices.problem(terms.limit_bytes, price or 1.0)
-        if not found:
+        if not starts:
             baselines = Baselines(space, problem)
             starts = [baselines.data_parallel(), *baselines.fsdp()]
         earlier = [planned.solution.choices for planned in found]

@@ -1,5 +1,8 @@
 """The errors that torusplan raises on purpose."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class PlanError(Exception):
     """Base of every torusplan error."""
@@ -29,3 +32,13 @@ class InfeasibleError(PlanError):
 
 class MismatchError(PlanError):
     """A plan's results, or its compiled collectives, are not what they should be."""
+
+
+@contextlib.contextmanager
+def prefixed(subject: str) -> Iterator[None]:
+    """Begin each error's message with what it is about."""
+    try:
+        yield
+    except PlanError as error:
+        error.args = (f"{subject}: {error}",)
+        raise

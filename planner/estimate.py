@@ -11,6 +11,7 @@ from torusplan.planner.layout import Axes, group_size, real_axes
 from torusplan.planner.overlap import Task, hidden_seconds
 from torusplan.planner.program import Block, Buffer, Compute, Move, Nested, Program
 from torusplan.planner.rules.opaque import CALLBACKS
+from torusplan.planner.rules.rule import Work
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Cost:
         peak_bytes: The most memory in use at once.
         flops: Arithmetic operations.
         hidden_seconds: The communication that runs beside compute; 0 with `overlap=False`.
+        model_flops: An even share of the matrix products' operations, each counted once however
+            often it is replicated or recomputed.
     """
 
     compute_seconds: float
@@ -32,6 +35,7 @@ class Cost:
     peak_bytes: int
     flops: float
     hidden_seconds: float = 0.0
+    model_flops: float = 0.0
 
     @property
     def exposed_seconds(self) -> float:
@@ -54,6 +58,7 @@ class Collective:
         seconds: For all of those runs, on the torus; `ring_seconds` is on a flat ring.
         pairs: A permute's sources and targets, as indices over `sorted(axes)`.
         charged: False in a `cond` branch other than the slowest.
+        op: The number of the op that makes its tensor, or that it is inside.
     """
 
     kind: str
@@ -67,6 +72,7 @@ class Collective:
     tensor: str
     pairs: tuple[tuple[int, int], ...] = ()
     charged: bool = True
+    op: int = 0
 
 
 @dataclass
@@ -74,6 +80,7 @@ class _Tally:
     compute_seconds: float = 0.0
     hidden_seconds: float = 0.0
     flops: float = 0.0
+    model_flops: float = 0.0
     collectives: list[Collective] = field(default_factory=list)
 
     @property
@@ -88,6 +95,7 @@ class _Tally:
         self.compute_seconds += other.compute_seconds
         self.hidden_seconds += other.hidden_seconds
         self.flops += other.flops
+        self.model_flops += other.model_flops
         self.collectives += other.collectives
 
 
@@ -101,6 +109,7 @@ def estimate(program: Program, network: Network, overlap: bool) -> tuple[Cost, l
         int(memory_profile(program).max()),
         tally.flops,
         min(tally.hidden_seconds, tally.communication_seconds),
+        tally.model_flops / network.mesh.num_devices,
     )
     return cost, tally.collectives
 
@@ -130,6 +139,9 @@ def _tally(block: Block, network: Network, overlap: bool) -> _Tally:
             if item.rule.flops:
                 parts = group_size(sum(item.strategy.axes, ()), network.mesh.shape)
                 total.flops += count * item.rule.flops / parts
+            if item.rule.work is Work.MATMUL and not item.op.is_repeat:
+                shards = network.mesh.num_devices if item.op.name == "shard_map" else 1
+                total.model_flops += count * shards * item.rule.flops
             total.collectives += _inside(item, network, count)
             tasks.append(Task(item, count * item.seconds))
         elif isinstance(item, Move) and item.step.kind != "slice":
@@ -179,6 +191,7 @@ def _of_move(move: Move, network: Network, count: int) -> Collective:
         move.source,
         str(value),
         tuple(pairs),
+        op=value.producer.id,
     )
 
 
@@ -197,7 +210,5 @@ def _inside(compute: Compute, network: Network, count: int) -> Iterator[Collecti
         nbytes, runs = elements * itemsize, count * repeats
         seconds = runs * network.seconds(kind, nbytes, axes)
         ring_seconds = runs * network.ring_seconds(kind, nbytes, axes)
-        what = f"inside {op.name}"
-        yield Collective(
-            kind, axes, elements, nbytes, runs, seconds, ring_seconds, op.source, what, pairs
-        )
+        figures = (elements, nbytes, runs, seconds, ring_seconds)
+        yield Collective(kind, axes, *figures, op.source, f"inside {op.name}", pairs, op=op.id)

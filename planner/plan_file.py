@@ -1,22 +1,17 @@
-"""The saved plan: versioned, checksummed JSON. docs/saved-plans.md describes the format."""
+"""A plan as JSON data, and back. docs/saved-plans.md describes the format."""
 
-import contextlib
 import dataclasses
-import gzip
-import importlib.metadata
 import itertools
-import json
 import math
 import typing
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import cattrs
 
-from torusplan.planner.errors import InvalidValueError, MismatchError, PlanError
-from torusplan.planner.files import FilePath, as_path
-from torusplan.planner.fingerprint import Listing, digest
+from torusplan.planner.envelope import AGAIN, Document
+from torusplan.planner.errors import MismatchError
+from torusplan.planner.fingerprint import Listing
 from torusplan.planner.graph.graph import Graph
 from torusplan.planner.hardware.machine import Machine
 from torusplan.planner.hardware.machine_file import (
@@ -29,14 +24,6 @@ from torusplan.planner.hardware.mesh import DeviceMesh
 from torusplan.planner.hardware.network import Network
 from torusplan.planner.planned import Planned
 from torusplan.planner.program_file import decode_program, encode_program
-
-FORMAT = "torusplan-plan"
-VERSION = 1
-
-Document = Mapping[str, Any]
-
-_GZIP_MAGIC = b"\x1f\x8b"
-_AGAIN = "Make a new plan with plan_sharding."
 
 # `Planned`'s other fields are plain figures, which are saved by their annotations. A field that is
 # added later needs a default, for the files that lack it.
@@ -81,7 +68,7 @@ def decode_planned(document: Document, graph: Graph, listing: Listing, mesh: Dev
     ops = document["ops"]
     if ops["digest"] != listing.digest:
         difference = _difference([ops["kinds"][i] for i in ops["order"]], listing)
-        raise MismatchError(f"it was made for another program: {difference}.{_jax_note(document)}")
+        raise MismatchError(f"it was made for another program: {difference}. {AGAIN}")
     lines = {old: listing.sources[i] for old, i in ops["sources"].items()}
     types = _figure_types()
     figures = {
@@ -91,79 +78,6 @@ def decode_planned(document: Document, graph: Graph, listing: Listing, mesh: Dev
     program = decode_program(document["program"], graph, mesh.shape, lines)
     network = Network(mesh, document["cost_model"])
     return Planned(graph=graph, network=network, program=program, **figures)
-
-
-def dumps(body: Document) -> bytes:
-    """A file's content, with a line for each top-level key."""
-    releases = {name: importlib.metadata.version(name) for name in ("torusplan", "jax")}
-    document = {"format": FORMAT, "version": VERSION, "written_by": releases, **body}
-    entries = {**document, "checksum": _checksum(document)}.items()
-    lines = ",\n".join(f"{json.dumps(key)}: {_compact(value)}" for key, value in entries)
-    return f"{{\n{lines}\n}}\n".encode()
-
-
-def read(path: FilePath) -> bytes:
-    """A file's bytes."""
-    try:
-        return as_path(path).read_bytes()
-    except OSError as error:
-        raise InvalidValueError(str(error.strerror)) from None
-
-
-def loads(content: bytes) -> Document:
-    """The document in a file's content, plain or gzipped, once it is known to be intact."""
-    try:
-        document = json.loads(gzip.decompress(content) if content[:2] == _GZIP_MAGIC else content)
-    except (ValueError, EOFError, OSError, zlib.error, RecursionError) as error:
-        raise InvalidValueError(
-            f"it is truncated, damaged or not JSON ({error}; {len(content)} bytes). {_AGAIN}"
-        ) from None
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise InvalidValueError(f'it is not a saved plan, which has "format": "{FORMAT}"')
-    version = document.get("version")
-    if type(version) is not int or not 1 <= version <= VERSION:
-        newer = type(version) is int and version > VERSION
-        raise InvalidValueError(
-            f"its format version is {version!r}, but this torusplan reads up to version {VERSION}"
-            + (": the file is newer, so upgrade torusplan" if newer else f". {_AGAIN}")
-        )
-    with naming_damage():
-        if document.pop("checksum", None) != _checksum(document):
-            raise InvalidValueError(f"it was edited or damaged: its checksum is wrong. {_AGAIN}")
-    return document
-
-
-@contextlib.contextmanager
-def naming_damage() -> Iterator[None]:
-    """Report whatever goes wrong in reading a document's fields as damage to it."""
-    try:
-        yield
-    except PlanError:
-        raise
-    except (
-        LookupError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        cattrs.ForbiddenExtraKeysError,
-    ) as e:
-        raise InvalidValueError(f"it is damaged ({type(e).__name__}: {e}). {_AGAIN}") from e
-
-
-def _compact(value: Any, sort_keys: bool = False) -> str:
-    return json.dumps(value, separators=(",", ":"), allow_nan=False, sort_keys=sort_keys)
-
-
-def _checksum(document: Document) -> str:
-    """Of the values, so that a formatter or other line endings do no harm."""
-    values = json.loads(_compact(document), parse_float=_whole_if_possible)
-    return digest([_compact(values, sort_keys=True)])
-
-
-def _whole_if_possible(text: str) -> float:
-    """Tools such as jq write 2.0 as 2."""
-    number = float(text)
-    return int(number) if number.is_integer() else number
 
 
 def _figure_types() -> dict[str, Any]:
@@ -199,9 +113,3 @@ def _difference(saved: list[str], listing: Listing) -> str:
                 f"op {i}{where} was {old or 'absent':.400} and is now {new or 'absent':.400}{sizes}"
             )
     return "its ops are the same, but some take other operands, or take them in another order"
-
-
-def _jax_note(document: Document) -> str:
-    then, now = document["written_by"]["jax"], importlib.metadata.version("jax")
-    note = f" It was saved under JAX {then}, and JAX {now} may trace differently."
-    return f"{note if then != now else ''} {_AGAIN}"

@@ -52,3 +52,8 @@ class Planned:
     solver: SolverSummary
     hidden_price: float | None = None
     alternatives: tuple[Alternative, ...] = ()
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether collectives were allowed to run beside compute."""
+        return self.hidden_price is not None

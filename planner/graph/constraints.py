@@ -63,8 +63,8 @@ def read_pins(graph: Graph, pins: Mapping[str, Any], mesh: DeviceMesh) -> Iterat
         raise InvalidTypeError(
             f"pins must be a dict such as {{'batch/*': P('data')}}, got {pins!r}"
         )
-    leaves = [*graph.arguments.items(), *graph.results.items()]
-    for pattern, path, op, spec in _matches(pins, leaves):
+    for pattern, path, spec in _matches(pins, graph):
+        op = graph.leaves[path]
         pin = read_pin(spec, op.tensor.shape, mesh, f"the pin {pattern!r} on {path}")
         yield op, _fitted(pin, op.tensor.shape, mesh)
 
@@ -102,9 +102,18 @@ def add_pin(op: Op, pin: Pin, mesh: DeviceMesh) -> None:
     op.pin = Pin(tuple(dims), pin.origin)
 
 
-def _matches(
-    pins: Mapping[str, Any], leaves: list[tuple[str, Op]]
-) -> Iterator[tuple[str, str, Op, Any]]:
+def leaves_matching(graph: Graph, pattern: str, what: str = "") -> list[str]:
+    """The paths that a glob matches, of which there is at least one. `what` begins the error."""
+    if found := [path for path in graph.leaves if _is_match(path, pattern)]:
+        return found
+    close = difflib.get_close_matches(pattern, graph.leaves, 5, cutoff=0)
+    raise InvalidValueError(
+        f"{what}{pattern!r} matches none of the {len(graph.leaves)} argument and result leaves; "
+        f"the nearest are {', '.join(close)}"
+    )
+
+
+def _matches(pins: Mapping[str, Any], graph: Graph) -> Iterator[tuple[str, str, Any]]:
     """Each pattern with each leaf that it matches. A tree of specs pins the leaves below it."""
     for pattern, tree in pins.items():
         specs = jax.tree_util.tree_leaves_with_path(tree, lambda x: isinstance(x, _SPECS))
@@ -119,16 +128,8 @@ def _matches(
                     f"the pin {pattern!r} must be a PartitionSpec, NamedSharding or ShardingSpec, "
                     f"or a tree of them, got {tree!r}"
                 )
-            full = join_keys(pattern, keys)
-            found = [(path, op) for path, op in leaves if _is_match(path, full)]
-            if not found:
-                paths = [path for path, _ in leaves]
-                close = difflib.get_close_matches(full, paths, 5, cutoff=0)
-                raise InvalidValueError(
-                    f"the pin {full!r} matches none of the {len(paths)} argument and result "
-                    f"leaves; the nearest are {', '.join(close)}"
-                )
-            yield from ((pattern, path, op, spec) for path, op in found)
+            found = leaves_matching(graph, join_keys(pattern, keys), "the pin ")
+            yield from ((pattern, path, spec) for path in found)
 
 
 def _is_match(path: str, pattern: str) -> bool:

@@ -12,6 +12,7 @@ from torusplan.planner.graph.ir import Op, Port, Region, Role, Use, Value
 from torusplan.planner.graph.loader import Label, Loader
 from torusplan.planner.graph.opaque_uses import trim_shard_maps, zero_unread_operands
 from torusplan.planner.graph.simplify import regenerate_per_use, remove_dead_ops
+from torusplan.planner.graph.size import check_size
 from torusplan.planner.graph.tracing import Traced
 from torusplan.planner.hardware.mesh import DeviceMesh
 
@@ -44,6 +45,19 @@ class Graph:
         return [op for _, op in self.dag.nodes(data="op")]
 
     @cached_property
+    def leaves(self) -> Mapping[str, Op]:
+        """The arguments and then the results."""
+        return {**self.arguments, **self.results}
+
+    @property
+    def distinct_leaves(self) -> Mapping[str, Op]:
+        """The leaves, without the results that are state, and so have an argument's layout."""
+        leaves = self.leaves.items()
+        return {
+            path: op for path, op in leaves if op.results or not (op.port and op.port.arguments)
+        }
+
+    @cached_property
     def uses(self) -> Mapping[Value, list[Use]]:
         """Who reads each value."""
         uses: dict[Value, list[Use]] = {value: [] for op in self.ops for value in op.results}
@@ -57,6 +71,7 @@ def build_graph(
     traced: Traced, mesh: DeviceMesh, while_trips: int, labels: Mapping[str, Label]
 ) -> Graph:
     """Load a traced function, simplify it and put it into networkx."""
+    check_size(traced.jaxpr)
     builder, loader = Builder(Region()), Loader(mesh, while_trips, labels)
     inputs = [
         builder.argument(Port(Role.INPUT, leaf.shape), leaf, path)

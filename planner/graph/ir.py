@@ -70,6 +70,7 @@ class Op:
     """One JAX primitive, or one of the planner's own: a boundary, a `constant` or a `pin`.
 
     Ops with the same `signature` have the same primitive, parameters and operand types.
+    `is_repeat` marks forward work that a checkpoint does again in the backward pass.
     """
 
     name: str
@@ -82,6 +83,7 @@ class Op:
     context: Any = field(default=None, repr=False)
     signature: Hashable = field(default=None, repr=False)
     has_effects: bool = False
+    is_repeat: bool = False
     port: "Port | None" = field(default=None, repr=False)
     pin: Pin | None = None
     id: int = -1
@@ -96,9 +98,9 @@ class Op:
         return ((i, x) for i, x in enumerate(self.operands) if isinstance(x, Value))
 
     @property
-    def tensor(self) -> Operand:
+    def tensor(self) -> Value:
         """The tensor that a boundary op carries."""
-        return self.results[0] if self.results else self.operands[0]
+        return self.results[0] if self.results else next(self.values())[1]
 
 
 class Role(enum.Enum):

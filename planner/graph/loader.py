@@ -17,13 +17,14 @@ from torusplan.planner.graph import control_flow
 from torusplan.planner.graph.builder import Builder
 from torusplan.planner.graph.control_flow import Site
 from torusplan.planner.graph.expansions import expansion
-from torusplan.planner.graph.ir import Literal, Operand, Pin, Value
+from torusplan.planner.graph.ir import Literal, Operand, Pin, Region, Value
 from torusplan.planner.graph.uniform import on_scalars
 from torusplan.planner.graph.user_sharding import constraint_pin, read_shard_map
 from torusplan.planner.hardware.mesh import DeviceMesh
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _LOCATION = re.compile(r"([^/\\]*?:\d+)(?::\d+)? \(")
+_REPEAT_SCOPE = "rematted_computation"
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 
@@ -79,7 +80,11 @@ class Loader:
             here = (own_lines and self._line(eqn)) or source
             inline = functools.partial(self.inline, source=here, own_lines=own_lines)
             site = Site(eqn, [read(atom) for atom in eqn.invars], builder, here, inline)
+            earlier = len(builder.region.items)
             known.update(zip(eqn.outvars, self._load(site), strict=True))
+            if _REPEAT_SCOPE in str(eqn.source_info.name_stack):
+                for op in Region(items=builder.region.items[earlier:]).ops():
+                    op.is_repeat = True
         return [read(atom) for atom in jaxpr.outvars]
 
     def _line(self, eqn: Any) -> str:

@@ -1,8 +1,8 @@
 """Writes a search space down as costs and memory, for a solver that knows nothing of tensors."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -61,6 +61,11 @@ class Prices:
                 else:
                     edges.append(Edge((nodes[0], nodes[1]), scaled[key]))
         return Problem(costs, edges, self.usages, limit_bytes)
+
+    def only(self, masks: Mapping[int, np.ndarray]) -> "Prices":
+        """The same prices, with every choice forbidden that its node's mask leaves out."""
+        bans = [((node,), np.where(mask, 0.0, np.inf), 1) for node, mask in masks.items()]
+        return replace(self, certain=[*self.certain, *bans])
 
     def seconds(self, choices: Sequence[int]) -> tuple[float, float]:
         """The certain and the hideable seconds of one choice per node."""

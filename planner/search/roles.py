@@ -65,3 +65,20 @@ def made_from(leaves: Iterable[Op], analysis: Analysis) -> set[Value]:
             made = bool(values) and light and found.issuperset(values)
         found.update(op.results if made else ())
     return found
+
+
+def batch_dims(batch: Iterable[Op], analysis: Analysis) -> dict[Value, set[int]]:
+    """The dimensions of each value that the first dimension of these arguments runs along."""
+    found = {op.results[0]: {0} for op in batch}
+    for op in analysis.graph.ops:
+        if port := op.port:
+            feeders = port.results if op.name == "leave" else [port.enter] if port.enter else []
+            shift = (port.role is Role.STACK) - (port.role is Role.SLICE)
+            before = {dim for x in feeders for _, y in x.values() for dim in found.get(y, ())}
+            made = [{dim + shift for dim in before} - {-1} for _ in op.results]
+        else:
+            operands, results = analysis.rules[op].factors[:2]
+            rows = {f for i, x in op.values() for dim in found.get(x, ()) for f in operands[i][dim]}
+            made = [{i for i, dim in enumerate(dims) if rows.intersection(dim)} for dims in results]
+        found.update((x, dims) for x, dims in zip(op.results, made, strict=True) if dims)
+    return found

@@ -19,7 +19,7 @@ import torusplan as tp
 from fixtures import make_saved_plan as fixture
 from support import distinct, random_plan, slow_mesh
 from torusplan import ops, planning
-from torusplan.planner import plan_file
+from torusplan.planner import envelope
 
 X, W = distinct(8, 16), distinct(16, 8, seed=1)
 MESH = slow_mesh(2, 2)
@@ -245,7 +245,7 @@ def test_formatting_and_gzip_do_no_harm(layer_plan, path):
 
 def test_an_edit_with_a_fresh_checksum_is_refused_or_harmless(layer_plan, path):
     random_plan(layer_plan, 1).save(path)
-    original, random, refused = plan_file.loads(path.read_bytes()), np.random.default_rng(0), 0
+    original, random, refused = envelope.loads(path.read_bytes()), np.random.default_rng(0), 0
 
     def numbers(node):
         for key, child in node.items() if isinstance(node, dict) else enumerate(node):
@@ -261,7 +261,7 @@ def test_an_edit_with_a_fresh_checksum_is_refused_or_harmless(layer_plan, path):
         places = list(numbers([*parts, program["buffers"]["value"], program["buffers"]["layout"]]))
         node, key = places[random.integers(len(places))]
         node[key] += int(random.choice([-1, 1]))
-        path.write_bytes(plan_file.dumps(edited))
+        path.write_bytes(envelope.dumps(edited))
         try:
             loaded = tp.load_plan(path, layer)
         except tp.PlanError:
@@ -274,9 +274,9 @@ def test_an_edit_with_a_fresh_checksum_is_refused_or_harmless(layer_plan, path):
 def test_a_file_cannot_import_or_call_anything(layer_plan, path):
     layer_plan.save(path)
     for name in ("this:s", "os:system", "subprocess:Popen"):
-        document = plan_file.loads(path.read_bytes())
+        document = envelope.loads(path.read_bytes())
         document["arguments"]["structure"][2][0] = name
-        path.write_bytes(plan_file.dumps(document))
+        path.write_bytes(envelope.dumps(document))
         with pytest.raises(tp.PlanError, match=f"{name} is not a pytree class"):
             tp.load_plan(path, layer)
 

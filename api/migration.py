@@ -1,0 +1,61 @@
+"""Opens a plan that was saved under another JAX release, which traced its function to other ops."""
+
+import importlib.metadata
+import warnings
+from collections import Counter
+from collections.abc import Iterable
+
+from torusplan import saving
+from torusplan.front_ends import Source
+from torusplan.plan import Plan
+from torusplan.planner.choose import HIDDEN_PRICES, Terms, choose
+from torusplan.planner.envelope import Document, naming_damage
+from torusplan.planner.graph.ir import Pin
+from torusplan.planner.hardware.mesh import DeviceMesh
+from torusplan.planner.hardware.network import Network
+from torusplan.planner.search.analysis import analyse
+from torusplan.planner.search.space import make_space
+from torusplan.planner.units import format_seconds
+from torusplan.reports.summary import summary_from_data
+
+_PRODUCTS = ("dot_general", "conv_general_dilated")
+
+
+def migrated(document: Document, source: Source, mesh: DeviceMesh) -> Plan | None:
+    """The plan with its saved arguments' and results' layouts, and the rest solved again.
+
+    It is None unless JAX can be why the ops differ: so the release must be another, and the
+    arguments, the results and the matrix products the same.
+    """
+    with naming_damage():
+        then, now = document["written_by"]["jax"], importlib.metadata.version("jax")
+        ops = document["ops"]
+        if then == now or "report" not in document or ops["digest"] == source.listing.digest:
+            return None
+        saving.check_arguments(document, source)
+        report, leaves = summary_from_data(document["report"]), source.graph.distinct_leaves
+        same_leaves = [x.type for x in report.tensors] == [str(x.tensor) for x in leaves.values()]
+        saved_lines = (ops["kinds"][i] for i in ops["order"])
+        if not same_leaves or _products(saved_lines) != _products(source.listing.lines):
+            return None
+        for saved, op in zip(report.tensors, leaves.values(), strict=True):
+            dims = tuple(tuple(map(mesh.dim_index, names)) for names in saved.spec)
+            op.pin = Pin(dims, "the saved plan")
+        network = Network(mesh, document["cost_model"])
+        overlaps = document["figures"]["hidden_price"] is not None
+        terms = Terms(report.memory_limit_bytes, HIDDEN_PRICES if overlaps else ())
+        machine_note = str(document["machine_note"])
+    planned = choose(make_space(analyse(source.graph, network.machine.is_tpu), network), terms)
+    note = (
+        f"This plan was saved under JAX {then}, and JAX {now} traces its function to other ops. "
+        "Its arguments and results keep their layouts, and the rest was solved again: the "
+        f"predicted step was {format_seconds(report.predicted.step_seconds)} and is now "
+        f"{format_seconds(planned.cost.step_seconds)}."
+    )
+    warnings.warn(f"{note} Save it again to skip this.", stacklevel=3)
+    return Plan(source, planned, f"{machine_note} {note}")
+
+
+def _products(lines: Iterable[str]) -> Counter[str]:
+    """The types of the matrix products, without their parameters, which releases spell apart."""
+    return Counter(line.rpartition("](")[2] for line in lines if line.startswith(_PRODUCTS))

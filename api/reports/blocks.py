@@ -1,0 +1,75 @@
+"""The parts of a page, before they become text or HTML. Every string in them is plain text."""
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import NamedTuple
+
+
+class Fact(NamedTuple):
+    """A headline figure."""
+
+    label: str
+    value: str
+    detail: str
+
+
+class Facts(NamedTuple):
+    """Headline figures, side by side."""
+
+    facts: Sequence[Fact]
+
+
+class Table(NamedTuple):
+    """Rows of text.
+
+    Attributes:
+        styles: A letter for each column: `t` text, `c` code, `n` number, `p` prose that wraps.
+        shown: How many rows to show at once. HTML folds the rest away, and text leaves them out.
+        rest: Where a reader of the text finds the rest.
+        bars: For each row, a length from 0 to 1 that HTML draws beside the first column.
+    """
+
+    header: Sequence[str]
+    styles: str
+    rows: Sequence[Sequence[str]]
+    shown: int | None = None
+    rest: str = "the HTML or JSON"
+    bars: Sequence[float] = ()
+
+    def compact(self) -> "Table":
+        """The table without its empty columns."""
+        used = [any(column) for column in zip(*self.rows, strict=True)]
+        header, styles, *rows = (
+            [*compress(x, used)] for x in (self.header, self.styles, *self.rows)
+        )
+        return self._replace(header=header, styles="".join(styles), rows=rows)
+
+
+class Bullets(NamedTuple):
+    """A list."""
+
+    items: Sequence[str]
+
+
+class Section(NamedTuple):
+    """Blocks under a heading. A string is a paragraph. `half` lets HTML put two side by side."""
+
+    title: str
+    blocks: Sequence[str | Facts | Table | Bullets]
+    half: bool = False
+
+
+class Document(NamedTuple):
+    """A whole page."""
+
+    title: str
+    subtitle: str
+    sections: Sequence[Section]
+
+
+def printable(text: object) -> str:
+    """Text with its control characters spelt out, so that a name cannot break the page."""
+    plain = str(text)
+    if plain.isprintable():
+        return plain
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in plain)

@@ -1,0 +1,137 @@
+"""Gathers an explanation's figures, by solving again with one tensor in other layouts."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jax.sharding import PartitionSpec
+
+from torusplan.front_ends import Source, with_pins
+from torusplan.planner.compare import Comparer, Rival, Target
+from torusplan.planner.errors import InvalidValueError
+from torusplan.planner.graph.constraints import leaves_matching
+from torusplan.planner.graph.ir import Op, Value
+from torusplan.planner.layout import Layout, real_axes
+from torusplan.planner.nodes.node import Node
+from torusplan.planner.planned import Planned
+from torusplan.planner.subjects import forms_of_arguments, updates_of_state
+from torusplan.reports.diff import changed_traffic
+from torusplan.reports.explanation import Answer, Option
+from torusplan.reports.folding import fold_layers
+from torusplan.reports.summarise import figures, grouped, subjects
+from torusplan.reports.summary import Collectives
+from torusplan.reports.wording import some
+from torusplan.runtime.steps import axis_names
+
+_SOLVED_OPS = 40_000  # By default, the ops of all the alternatives, within the next two bounds.
+_SOLVED = range(3, 9)
+
+
+class _Subject(NamedTuple):
+    """The tensors that a question is about. They have one type and one layout."""
+
+    name: str
+    targets: Sequence[Target]
+    value: Value
+    layout: Layout
+
+
+def answer(
+    tensor: str | Node, most: int | None, source: Source, planned: Planned, comparer: Comparer
+) -> Answer:
+    """Why a tensor has its layout. At most `most` other layouts are solved."""
+    subject, mesh = _subject(tensor, source, planned), planned.network.mesh
+    collectives = grouped(planned.collectives, mesh, {})
+
+    def option(rival: Rival) -> Option:
+        return Option(
+            tuple(axis_names(axes, mesh) for axes in rival.dims),
+            Layout(rival.dims).shard_bytes(subject.value.nbytes, mesh.shape),
+            rival.peak_bytes,
+            rival.cost and figures(rival.cost, planned),
+            tuple(changed_traffic(collectives, grouped(rival.collectives, mesh, {})))
+            if rival.cost
+            else (),
+        )
+
+    op = subject.targets[0][0]
+    pins = [x.pin for x in (op.port.ops() if op.port else [op]) if x.pin]
+    free, targets = _unpinned(subject, source, planned) if pins else (comparer, subject.targets)
+    layouts = free.other_layouts(targets, subject.layout.dims)
+    if most is None:
+        most = min(max(_SOLVED_OPS // len(source.graph.ops), _SOLVED[0]), _SOLVED[-1])
+    rivals = [rival for dims in layouts[:most] if (rival := free.rival(targets, dims))]
+    own = Rival(subject.layout.dims, planned.cost, planned.cost.peak_bytes, planned.collectives)
+    constraint = f"It is held by {pins[0].origin}." if pins else None
+    alike = _alike(targets, free)
+    return Answer(
+        subject.name,
+        str(subject.value),
+        len(alike),
+        constraint or (None if rivals else _why_alone(subject.value, planned)),
+        planned.limit_bytes,
+        option(own),
+        tuple(map(option, rivals)),
+        max(0, len(layouts) - most),
+        _moving([source.graph.ops[x.id] for x in alike], planned, comparer),
+    )
+
+
+def _subject(tensor: str | Node, source: Source, planned: Planned) -> _Subject:
+    if not isinstance(tensor, str):
+        op, value = source.find(tensor)
+        name = getattr(tensor, "name", None) or f"The {op.name} at {op.source}"
+        target = (op, op.results.index(value) if op.results else 0)
+        return _Subject(name, [target], value, planned.program.layout(op, value))
+    found = {path: source.find(path) for path in leaves_matching(source.graph, tensor)}
+    kinds = {path: (str(x), planned.program.layout(op, x)) for path, (op, x) in found.items()}
+    folds = fold_layers(kinds)
+    if len(folds) > 1:
+        choices = some([x.paths[0] for x in folds], 6)
+        raise InvalidValueError(
+            f"{tensor!r} matches unlike tensors: ask about one, as in {choices}"
+        )
+    op, value = next(iter(found.values()))
+    targets = [(x, 0) for x, _ in found.values()]
+    return _Subject(folds[0].pattern, targets, value, planned.program.layout(op, value))
+
+
+def _unpinned(
+    subject: _Subject, source: Source, planned: Planned
+) -> tuple[Comparer, Sequence[Target]]:
+    """The same question, of the program without what `pins=` says of these tensors."""
+    asked = {op for op, _ in subject.targets}
+    anything = PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * len(subject.value.shape))
+    pins = {path: anything for path, op in source.graph.leaves.items() if op in asked}
+    graph = with_pins(source, pins, planned.network.mesh).graph
+    return Comparer(planned, graph), [(graph.ops[op.id], i) for op, i in subject.targets]
+
+
+def _alike(targets: Sequence[Target], comparer: Comparer) -> list[Op]:
+    """The ops of the same kind that share a decision with these, and so change with them."""
+    nodes, first = comparer.space.nodes, targets[0][0]
+    decisions = {nodes[op] for op, _ in targets}
+    return [
+        op
+        for op, node in nodes.items()
+        if node in decisions and (op.name, op.region) == (first.name, first.region)
+        if op.port or op.source == first.source
+    ]
+
+
+def _why_alone(value: Value, planned: Planned) -> str:
+    shape = planned.network.mesh.shape
+    if not any(size % shape[axis] == 0 for size in value.shape for axis in real_axes(shape)):
+        return f"It has no other layout: no axis of the mesh {shape} divides {value.shape} evenly."
+    return "The op that makes it allows no other layout."
+
+
+def _moving(ops: Sequence[Op], planned: Planned, comparer: Comparer) -> tuple[Collectives, ...]:
+    """The collectives on these ops' tensors; of an argument, on its forms and its update too."""
+    analysis = comparer.analysis
+    forms, asked = forms_of_arguments(analysis), set(ops)
+    paths = {path for path, op in analysis.graph.arguments.items() if op in asked}
+    named = {**updates_of_state(analysis), **forms}
+    makers = {x.producer.id for x, path in named.items() if path in paths}
+    makers.update(op.tensor.producer.id for op in ops)
+    own = [x for x in planned.collectives if x.op in makers]
+    return grouped(own, planned.network.mesh, subjects(analysis, forms))

@@ -1,0 +1,97 @@
+"""Folds paths that differ only in a layer's number, and trees that mirror one another."""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+_NUMBER = re.compile(r"([0-9]+)")
+_MOST_NUMBERS = 6
+_MOST_DIGITS = 18
+
+
+class Fold(NamedTuple):
+    """Alike leaves.
+
+    Attributes:
+        pattern: A glob, with `*` for each number that varies.
+        numbers: Those numbers, as in `0-125`; empty for a single leaf.
+        mirrors: The other trees, such as an optimizer's moments, in which they are alike too.
+        paths: Every leaf, those of the mirrors included.
+    """
+
+    pattern: str
+    numbers: str
+    mirrors: tuple[str, ...]
+    paths: tuple[str, ...]
+
+
+def fold_layers(kinds: Mapping[str, Hashable]) -> list[Fold]:
+    """Join the paths that are of one kind and differ only in numbers, keeping their order."""
+    groups: dict[Hashable, list[str]] = defaultdict(list)
+    for path, kind in kinds.items():
+        groups[(*_NUMBER.split(path)[::2],), kind].append(path)
+    return [_fold(paths) for paths in groups.values()]
+
+
+def fold_trees(kinds: Mapping[str, Hashable]) -> list[Fold]:
+    """As `fold_layers`, and a row also stands for its like in each tree that mirrors its own."""
+    main, *others = _mirrored_roots(list(kinds)) or [""]
+    twins: dict[str, dict[str, str]] = defaultdict(dict)
+    for path in kinds if others else ():
+        for root, label in zip(others, _labels(others), strict=True):
+            twin = root + path.removeprefix(main)
+            if path.startswith(main) and kinds[twin] == kinds[path]:
+                twins[path][label] = twin
+    hidden = {twin for found in twins.values() for twin in found.values()}
+    shown = {path: (kind, *twins[path]) for path, kind in kinds.items() if path not in hidden}
+    return [
+        fold._replace(
+            mirrors=tuple(twins[fold.paths[0]]),
+            paths=(*fold.paths, *(twin for path in fold.paths for twin in twins[path].values())),
+        )
+        for fold in fold_layers(shown)
+    ]
+
+
+def _fold(paths: Sequence[str]) -> Fold:
+    columns = [list(dict.fromkeys(x)) for x in zip(*map(_NUMBER.split, paths), strict=True)]
+    pattern = "".join(column[0] if len(column) == 1 else "*" for column in columns)
+    numbers = " / ".join(_runs(column) for column in columns if len(column) > 1)
+    return Fold(pattern, numbers, (), tuple(paths))
+
+
+def _runs(digits: Iterable[str]) -> str:
+    numbers = sorted({int(text[-_MOST_DIGITS:]) for text in digits})
+    steps = {after - before for before, after in itertools.pairwise(numbers)}
+    if len(numbers) > 3 and len(steps) == 1 and steps != {1}:
+        return f"{numbers[0]},{numbers[1]},...,{numbers[-1]}"
+    grouped = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    runs = [[number for _, number in run] for _, run in grouped]
+    texts = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
+    return ",".join(texts if len(texts) <= _MOST_NUMBERS else [*texts[:3], "...", texts[-1]])
+
+
+def _mirrored_roots(paths: Sequence[str]) -> list[str]:
+    """The trees with the same keys that hold most of the leaves; the weights' first."""
+    below: dict[str, list[str]] = defaultdict(list)
+    for path in paths:
+        for slash in re.finditer("/", path):
+            below[path[: slash.end()]].append(path[slash.end() :])
+    alike: dict[frozenset[str], list[str]] = defaultdict(list)
+    for root, keys in below.items():
+        alike[frozenset(keys)].append(root)
+    # Roots that differ only in a number are layers, not mirrors.
+    mirrored = [x for x in alike.values() if len({_NUMBER.sub("", root) for root in x}) > 1]
+    roots = max(mirrored, key=lambda x: (len(x) * len(below[x[0]]), len(below[x[0]])), default=[])
+    if not roots or 2 * len(roots) * len(below[roots[0]]) <= len(paths):
+        return []
+    return sorted(roots, key=lambda root: (root.count("/"), not re.search("param|weight", root)))
+
+
+def _labels(roots: Sequence[str]) -> list[str]:
+    """The last key of each root, or all of it where that would not tell them apart."""
+    last = [root.split("/")[-2] for root in roots]
+    is_clear = len(set(last)) == len(last) and not any(map(str.isdigit, last))
+    return last if is_clear else [root[:-1] for root in roots]

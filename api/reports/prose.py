@@ -1,0 +1,107 @@
+"""The sentences of a report: what scheme a plan is, what was assumed, and what to look at."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+
+from torusplan.front_ends import Source
+from torusplan.planner import scheme
+from torusplan.planner.hardware.mesh import DeviceMesh
+from torusplan.planner.padding import padding_gains
+from torusplan.planner.planned import Planned
+from torusplan.planner.scheme import AxisUse
+from torusplan.planner.units import format_bytes
+from torusplan.reports.folding import fold_layers
+from torusplan.reports.summary import Scheme
+from torusplan.reports.wording import some
+
+_MOST_LISTED = 5
+_NOTABLE_SHARE = 0.1
+_NAMED_SHARE = 0.25
+_MEANINGS = {
+    scheme.DATA: "the batch is split",
+    scheme.FSDP: "the batch is split, and weights are stored split and gathered for use",
+    scheme.ZERO: "the batch is split, and so is the state other than the weights",
+    scheme.SEQUENCE: "each example is split, as along its tokens",
+    scheme.TENSOR: "each device multiplies by its own part of a weight",
+    scheme.EXPERT: "each device has its own matrices of a stack of weights",
+    scheme.SPLIT: "the work is split, but not along the batch",
+    scheme.MANUAL: "as your shard_map says",
+    scheme.REPLICATED: "every device does the same work",
+}
+
+
+def describe_scheme(uses: Mapping[int, AxisUse], mesh: DeviceMesh) -> Scheme:
+    """A name for the whole plan, and a sentence for each axis. Axes used alike share one."""
+    axes: dict[str, list[str]] = defaultdict(list)
+    for axis, use in uses.items():
+        axes[_use_text(use)].append(f"{mesh.names[axis]} ({mesh.shape[axis]})")
+    kinds = {x for use in uses.values() for x, share in use.shares.items() if share >= _NAMED_SHARE}
+    named = [kind for kind in _MEANINGS if kind in kinds - {scheme.REPLICATED}]
+    sentences = tuple(f"Over {' and '.join(names)}: {text}" for text, names in axes.items())
+    name = " + ".join(named) or (scheme.REPLICATED if uses else "one device")
+    return Scheme(name, sentences or ("There is nothing to split over.",))
+
+
+def _use_text(use: AxisUse) -> str:
+    notable = {kind: share for kind, share in use.shares.items() if share >= _NOTABLE_SHARE}
+    if not notable:
+        return "no arithmetic to split."
+    parts = [
+        f"{kind}{'' if share > 0.995 else f' in {share:.0%} of the work'} ({_MEANINGS[kind]})"
+        for kind, share in notable.items()
+    ]
+    by_batch = notable.keys() & {scheme.DATA, scheme.FSDP, scheme.ZERO}
+    is_mixed = by_batch and _NOTABLE_SHARE < use.weights_split < 1 - _NOTABLE_SHARE
+    stored = f" {use.weights_split:.0%} of the weights are stored split." if is_mixed else ""
+    return f"{'; '.join(parts)}.{stored}"
+
+
+def assumptions(source: Source, planned: Planned, machine_note: str) -> Iterator[str]:
+    """What the predictions rest on."""
+    machine, controls = planned.network.machine, list(source.graph.root.controls())
+    overlap = "may run beside independent compute" if planned.overlaps else "and compute are added"
+    yield (
+        f"Nothing was run: the {planned.network.cost_model} model predicts every time. "
+        f"Collectives {overlap}, and matrix products reach {machine.matmul_efficiency:.0%} of peak."
+    )
+    if machine_note:
+        yield machine_note
+    if source.ties:
+        pairs = Counter(_common_roots(*tie) for tie in source.ties.items())
+        ties = [f"{a} as {b}" + (f" ({n} leaves)" if n > 1 else "") for (a, b), n in pairs.items()]
+        yield f"State keeps its layout: {some(ties, _MOST_LISTED)}."
+    for line, trips in {x.source: x.params["trips"] for x in controls if x.kind == "while"}.items():
+        yield f"The while loop at {line} is assumed to make {trips} trips; while_trips sets that."
+    if any(control.kind == "cond" for control in controls):
+        yield "The search pays for every branch of a cond; the prediction counts the slowest."
+
+
+def notes(source: Source, planned: Planned) -> Iterator[str]:
+    """What the user may want to act on."""
+    if planned.solver.timed_out:
+        yield "The time limit cut the search short, so another run may choose another plan."
+    unknown: dict[str, dict[str, None]] = defaultdict(dict)
+    for compute in planned.program.computes():
+        if not compute.rule.known:
+            op = compute.op
+            unknown[str(op.params.get("kernel", op.name))][op.source] = None
+    for name, lines in unknown.items():
+        places = some(list(lines), _MOST_LISTED)
+        yield f"{name} has no sharding rule, so it runs replicated (at {places})."
+    gains = {x.path: x for x in padding_gains(source.graph, planned.program, planned.network.mesh)}
+    for fold in fold_layers({x.path: (str(x.value), x[2:]) for x in gains.values()})[:_MOST_LISTED]:
+        gain = gains[fold.paths[0]]
+        yield (
+            f"{fold.pattern} ({gain.value}) is replicated {gain.copies} times, and no layout "
+            f"divides it fully. Padding dimension {gain.dim} to {gain.length} could take it from "
+            f"{format_bytes(gain.shard_bytes)} to {format_bytes(gain.padded_bytes)} per device."
+        )
+    yield from dict.fromkeys(source.graph.notes)
+
+
+def _common_roots(argument: str, result: str) -> tuple[str, str]:
+    """Two paths, without the keys that they both end in."""
+    ours, theirs = argument.split("/"), result.split("/")
+    while len(ours) > 1 and len(theirs) > 1 and ours[-1] == theirs[-1]:
+        ours, theirs = ours[:-1], theirs[:-1]
+    return "/".join(ours), "/".join(theirs)

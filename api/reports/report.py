@@ -1,0 +1,172 @@
+"""A plan's report: first the verdict, then the layouts, the collectives and the copies."""
+
+from collections.abc import Iterator, Sequence
+
+from torusplan.planner.units import format_bytes, format_seconds
+from torusplan.reports.blocks import Bullets, Document, Fact, Facts, Section, Table
+from torusplan.reports.folding import fold_trees
+from torusplan.reports.page import Page
+from torusplan.reports.summary import Baseline, Collectives, Summary, Tensor, to_data
+from torusplan.reports.wording import change_text, mesh_text, share_text, some, spec_text
+
+_MOST_TENSORS = 40
+_MOST_COLLECTIVES = 10
+_MOST_REPLICATED = 8
+_NOTABLY_FASTER = 0.999
+
+
+class Report(Page):
+    """What `Plan.report` returns."""
+
+    summary: Summary
+
+    def __new__(cls, summary: Summary) -> "Report":
+        title = f"Plan for {summary.num_devices} devices ({mesh_text(summary.mesh)})"
+        document = Document(title, f"Machine: {summary.machine}", list(_sections(summary)))
+        report = cls._of(document, to_data(summary))
+        report.summary = summary
+        return report
+
+
+def _sections(summary: Summary) -> Iterator[Section]:
+    yield Section("Predicted for one step, per device", [_facts(summary)])
+    yield Section(f"Scheme: {summary.scheme.name}", [Bullets(summary.scheme.axes)], half=True)
+    yield _baselines(summary)
+    yield Section("Assumptions", [Bullets(summary.assumptions)], half=True)
+    yield _search(summary)
+    if summary.notes:
+        yield Section("Notes", [Bullets(summary.notes)])
+    for role, title in (("argument", "Arguments"), ("result", "Results, other than state")):
+        if tensors := [x for x in summary.tensors if x.role == role]:
+            yield Section(title, [_tensors(tensors)])
+    yield _collectives(summary)
+    yield _replicated(summary)
+    if len(summary.meshes) > 1:
+        yield _meshes(summary)
+
+
+def _facts(summary: Summary) -> Facts:
+    own, limit, search = summary.predicted, summary.memory_limit_bytes, summary.search
+    memory = f"{format_bytes(own.peak_bytes)} at the peak, of {format_bytes(limit)}"
+    communication = (
+        f"of {format_seconds(own.communication_seconds)} in all "
+        f"({format_seconds(own.ring_communication_seconds)} on flat rings)"
+    )
+    flops = f"{own.model_flops:.3g} model FLOPs, of {own.flops:.3g} run"
+    compute = f"{format_seconds(own.compute_seconds)} of compute"
+    floor = f"no plan can take under {format_seconds(search.floor_seconds)}"
+    return Facts(
+        [
+            Fact("Fits", "yes" if own.fits else "NO", memory),
+            Fact("Step time", format_seconds(own.step_seconds), compute),
+            Fact("MFU", share_text(own.mfu), "no matrix products" if own.mfu is None else flops),
+            Fact("Exposed communication", format_seconds(own.exposed_seconds), communication),
+            Fact("Solver's gap", f"{search.gap:.2%}", floor),
+        ]
+    )
+
+
+def _baselines(summary: Summary) -> Section:
+    own = summary.predicted
+    schemes = [Baseline("this plan", own), *summary.baselines]
+    rows = [
+        [
+            x.scheme,
+            format_seconds(x.predicted.step_seconds),
+            "" if x is schemes[0] else change_text(own.step_seconds, x.predicted.step_seconds),
+            format_bytes(x.predicted.peak_bytes),
+            "yes" if x.predicted.fits else "NO",
+        ]
+        for x in schemes
+    ]
+    seconds = [x.predicted.step_seconds for x in schemes]
+    bars = [each / (max(seconds) or 1) for each in seconds]
+    table = Table(["scheme", "step", "against plan", "memory", "fits"], "tnnnt", rows, bars=bars)
+    warnings = [
+        f"{x.scheme} is predicted to be faster: the search missed it."
+        for x in summary.baselines
+        if x.predicted.fits and x.predicted.step_seconds < own.step_seconds * _NOTABLY_FASTER
+    ]
+    return Section("Against baselines on the same mesh", [table, *warnings], half=True)
+
+
+def _search(summary: Summary) -> Section:
+    gap, restrictions = summary.search.gap, summary.search.restrictions
+    claim = f"Proven within {gap:.2%} of the best plan that fits"
+    claim += ", given that:" if restrictions else "."
+    return Section("How near the optimum", [claim, Bullets(restrictions)], half=True)
+
+
+def _tensors(tensors: Sequence[Tensor]) -> Table:
+    """A row per parameter, in the order of paths; the smallest go last if there are too many."""
+    by_path = {x.path: x for x in tensors}
+    folds = fold_trees({x.path: (x.type, x.spec) for x in tensors})
+    sizes = {x: len(x.paths) * by_path[x.paths[0]].bytes_per_device for x in folds}
+    largest = set(sorted(folds, key=lambda fold: -sizes[fold])[:_MOST_TENSORS])
+    rows = [
+        [
+            fold.pattern,
+            fold.numbers,
+            ", ".join(fold.mirrors),
+            by_path[fold.paths[0]].type,
+            spec_text(by_path[fold.paths[0]].spec),
+            format_bytes(sizes[fold]),
+        ]
+        for fold in sorted(folds, key=lambda fold: fold not in largest)
+    ]
+    header = ["path", "layers", "also in", "type", "split over", "all, per device"]
+    return Table(header, "cttccn", rows, _MOST_TENSORS, "plan.tensors").compact()
+
+
+def _collectives(summary: Summary) -> Section:
+    table = collectives_table(summary.collectives) if summary.collectives else "None."
+    return Section("Collectives, costliest first (predicted totals)", [table])
+
+
+def collectives_table(collectives: Sequence[Collectives]) -> Table:
+    """A row for each group."""
+    rows = [
+        [
+            x.kind,
+            "*".join(x.axes),
+            format_bytes(x.bytes),
+            str(x.count),
+            format_seconds(x.seconds),
+            format_seconds(x.ring_seconds),
+            x.source,
+            some(x.tensors, 1),
+        ]
+        for x in collectives
+    ]
+    header = ["kind", "axes", "each", "runs", "torus", "ring", "source", "tensor"]
+    return Table(header, "tcnnnncc", rows, _MOST_COLLECTIVES, "plan.collectives")
+
+
+def _replicated(summary: Summary) -> Section:
+    title = "Large tensors that stay replicated"
+    if not summary.replicated:
+        return Section(title, ["None takes 1% of the peak memory."])
+    rows = [
+        [
+            x.name + (f" (x{x.count})" if x.count > 1 else ""),
+            x.type,
+            f"{x.copies} over {'*'.join(x.axes)}",
+            format_bytes(x.bytes_per_device),
+            x.reason,
+        ]
+        for x in summary.replicated
+    ]
+    header = ["tensor", "type", "copies", "each, per device", "reason"]
+    return Section(title, [Table(header, "cctnp", rows, _MOST_REPLICATED)])
+
+
+def _meshes(summary: Summary) -> Section:
+    rows = [
+        [
+            mesh_text(x.mesh),
+            "nothing fitted" if x.step_seconds is None else format_seconds(x.step_seconds),
+            "" if x.peak_bytes is None else format_bytes(x.peak_bytes),
+        ]
+        for x in summary.meshes
+    ]
+    return Section("Meshes solved (predicted)", [Table(["mesh", "step", "memory"], "tnn", rows)])

@@ -1,0 +1,161 @@
+"""Gathers a report's figures from a plan."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+
+from torusplan.front_ends import Source
+from torusplan.planner.estimate import Collective, Cost, buffers_at_peak
+from torusplan.planner.graph.ir import Value
+from torusplan.planner.hardware.mesh import DeviceMesh
+from torusplan.planner.layout import group_size
+from torusplan.planner.planned import Planned
+from torusplan.planner.replication import Copied, copied_tensors, why_copied
+from torusplan.planner.scheme import axis_uses
+from torusplan.planner.search.analysis import Analysis
+from torusplan.planner.search.roofline import Roofline
+from torusplan.planner.subjects import forms_of_arguments, updates_of_state
+from torusplan.reports import prose
+from torusplan.reports.folding import fold_layers, fold_trees
+from torusplan.reports.summary import (
+    Collectives,
+    Figures,
+    Replicated,
+    Search,
+    SolvedMesh,
+    Summary,
+    Tensor,
+)
+from torusplan.runtime.steps import axis_names
+
+_LARGE_SHARE = 0.01  # Of the peak memory.
+
+
+def summarise(
+    source: Source,
+    planned: Planned,
+    analysis: Analysis,
+    machine_note: str,
+    fingerprint: str,
+) -> Summary:
+    """Everything that a report says but for the baselines, which take solving."""
+    mesh, machine, solver = planned.network.mesh, planned.network.machine, planned.solver
+    forms = forms_of_arguments(analysis)
+    floor_seconds = float(Roofline(analysis, machine).least_seconds())
+    return Summary(
+        fingerprint=fingerprint,
+        machine=str(machine),
+        mesh=_axes(mesh),
+        memory_limit_bytes=planned.limit_bytes,
+        predicted=figures(planned.cost, planned),
+        baselines=(),
+        scheme=prose.describe_scheme(axis_uses(planned.program, analysis, mesh.shape, forms), mesh),
+        search=Search(float(solver.gap), solver.restrictions, solver.timed_out, floor_seconds),
+        assumptions=tuple(prose.assumptions(source, planned, machine_note)),
+        notes=tuple(prose.notes(source, planned)),
+        tensors=tuple(_tensors(planned)),
+        collectives=grouped(planned.collectives, mesh, subjects(analysis, forms)),
+        replicated=_replicated(planned, analysis, forms),
+        meshes=tuple(
+            SolvedMesh(_axes(x.mesh), x.step_seconds, x.peak_bytes) for x in planned.alternatives
+        ),
+    )
+
+
+def figures(cost: Cost, planned: Planned) -> Figures:
+    """A cost, on a plan's machine and against its memory limit."""
+    peak_flops = cost.step_seconds * planned.network.machine.device_flops
+    return Figures(
+        fits=cost.peak_bytes <= planned.limit_bytes,
+        step_seconds=cost.step_seconds,
+        compute_seconds=cost.compute_seconds,
+        communication_seconds=cost.communication_seconds,
+        exposed_seconds=cost.exposed_seconds,
+        ring_communication_seconds=cost.ring_communication_seconds,
+        peak_bytes=cost.peak_bytes,
+        flops=cost.flops,
+        model_flops=cost.model_flops,
+        mfu=cost.model_flops / peak_flops if cost.model_flops else None,
+    )
+
+
+def subjects(analysis: Analysis, forms: Mapping[Value, str]) -> dict[int, str]:
+    """What to call the result of each op that is a form of an argument, or updates the state."""
+    names = {x: f"update of {path}" for x, path in updates_of_state(analysis).items()}
+    names.update(forms)
+    return {x.producer.id: name for x, name in names.items() if len(x.producer.results) == 1}
+
+
+def grouped(
+    collectives: Iterable[Collective], mesh: DeviceMesh, names: Mapping[int, str]
+) -> tuple[Collectives, ...]:
+    """Those that count, with alike ones joined, the costliest first."""
+    alike: dict[Hashable, list[Collective]] = defaultdict(list)
+    for each in collectives:
+        if each.charged:
+            alike[each.kind, each.axes, each.nbytes, each.source].append(each)
+    groups = [
+        Collectives(
+            group[0].kind,
+            axis_names(group[0].axes, mesh),
+            group[0].nbytes,
+            sum(x.count for x in group),
+            sum(x.seconds for x in group),
+            sum(x.ring_seconds for x in group),
+            group[0].source,
+            tuple(x.pattern for x in fold_layers({names.get(x.op, x.tensor): 0 for x in group})),
+        )
+        for group in alike.values()
+    ]
+    return tuple(sorted(groups, key=lambda group: -group.seconds))
+
+
+def _axes(mesh: DeviceMesh) -> tuple[tuple[str, int], ...]:
+    return tuple(zip(mesh.names, mesh.shape, strict=True))
+
+
+def _tensors(planned: Planned) -> Iterator[Tensor]:
+    mesh = planned.network.mesh
+    for path, op in planned.graph.distinct_leaves.items():
+        value, layout = op.tensor, planned.program.layout(op, op.tensor)
+        spec = tuple(axis_names(axes, mesh) for axes in layout.dims)
+        nbytes = layout.shard_bytes(value.nbytes, mesh.shape)
+        yield Tensor(path, op.name, str(value.dtype), value.shape, spec, nbytes)
+
+
+def _replicated(
+    planned: Planned, analysis: Analysis, forms: Mapping[Value, str]
+) -> tuple[Replicated, ...]:
+    """Alike leaves count together, and so do alike values that are all in memory at the peak."""
+    graph, mesh = planned.graph, planned.network.mesh
+    paths = {op: path for path, op in graph.leaves.items()}
+    at_peak = {buffer.value for buffer in buffers_at_peak(planned.program)}
+    leaves: dict[str, Copied] = {}
+    inner: dict[tuple[str, Hashable], list[Copied]] = defaultdict(list)
+    for x in copied_tensors(planned, analysis):
+        if x.op in paths:
+            leaves[paths[x.op]] = x
+        elif x.value not in forms:  # A gathered weight is a collective's, and is listed there.
+            inner[f"{x.op.name} at {x.op.source}", (str(x.value), x.layout)].append(x)
+    kinds = {path: (str(x.value), x.layout, x.op.pin is None) for path, x in leaves.items()}
+    groups = [
+        (" and ".join(filter(None, [x.pattern, ", ".join(x.mirrors)])), leaves[x.paths[0]], n, n)
+        for x in fold_trees(kinds)
+        for n in [len(x.paths)]
+    ]
+    groups += [
+        (name, alike[0], len(alike), max(1, sum(x.value in at_peak for x in alike)))
+        for (name, _), alike in inner.items()
+    ]
+    return tuple(
+        Replicated(
+            name,
+            str(first.value),
+            count,
+            axis_names(first.axes, mesh),
+            group_size(first.axes, mesh.shape),
+            first.nbytes,
+            why_copied(first, planned, analysis),
+        )
+        for name, first, count, at_once in sorted(groups, key=lambda x: -x[3] * x[1].nbytes)
+        if at_once * first.nbytes >= _LARGE_SHARE * planned.cost.peak_bytes
+    )

@@ -1,0 +1,154 @@
+"""All that a report says, as plain data. docs/reports.md describes its JSON.
+
+Saved plans hold one, so a field that is added later needs a default.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import cattrs
+
+Names = tuple[str, ...]
+Spec = tuple[Names, ...]
+"""The names of the mesh axes that split each dimension."""
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Predictions for one call, per device. `mfu` is None without matrix products."""
+
+    fits: bool
+    step_seconds: float
+    compute_seconds: float
+    communication_seconds: float
+    exposed_seconds: float
+    ring_communication_seconds: float
+    peak_bytes: int
+    flops: float
+    model_flops: float
+    mfu: float | None
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """A textbook scheme on the same mesh."""
+
+    scheme: str
+    predicted: Figures
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """What kind of plan this is: in a few words, and in a sentence or two for each mesh axis."""
+
+    name: str
+    axes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Search:
+    """The solver's summary, and a time that no plan on this machine can beat."""
+
+    gap: float
+    restrictions: tuple[str, ...]
+    timed_out: bool
+    floor_seconds: float
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A leaf of the arguments, or one of the results that is not state."""
+
+    path: str
+    role: str
+    dtype: str
+    shape: tuple[int, ...]
+    spec: Spec
+    bytes_per_device: int
+
+    @property
+    def type(self) -> str:
+        """As in `float32[8,128]`."""
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class Collectives:
+    """Alike collectives. `bytes` is one run's larger buffer; the times cover all `count` runs."""
+
+    kind: str
+    axes: Names
+    bytes: int
+    count: int
+    seconds: float
+    ring_seconds: float
+    source: str
+    tensors: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Replicated:
+    """`count` alike tensors, of which every device along `axes` holds the same part."""
+
+    name: str
+    type: str
+    count: int
+    axes: Names
+    copies: int
+    bytes_per_device: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class SolvedMesh:
+    """A mesh that the search tried. Its figures are None if nothing fitted."""
+
+    mesh: tuple[tuple[str, int], ...]
+    step_seconds: float | None
+    peak_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A whole report."""
+
+    fingerprint: str
+    machine: str
+    mesh: tuple[tuple[str, int], ...]
+    memory_limit_bytes: int
+    predicted: Figures
+    baselines: tuple[Baseline, ...]
+    scheme: Scheme
+    search: Search
+    assumptions: tuple[str, ...]
+    notes: tuple[str, ...]
+    tensors: tuple[Tensor, ...]
+    collectives: tuple[Collectives, ...]
+    replicated: tuple[Replicated, ...]
+    meshes: tuple[SolvedMesh, ...]
+
+    @property
+    def num_devices(self) -> int:
+        """Devices in the mesh."""
+        return math.prod(size for _, size in self.mesh)
+
+
+def _finite(value: Any, _: Any) -> float:
+    if not math.isfinite(value):
+        raise ValueError(f"{value} is not a finite number")
+    return float(value)
+
+
+_converter = cattrs.Converter(detailed_validation=False)
+_converter.register_structure_hook(float, _finite)
+
+
+def to_data(record: object) -> dict[str, Any]:
+    """A dataclass as JSON data."""
+    return dict(_converter.unstructure(record))
+
+
+def summary_from_data(data: Any) -> Summary:
+    """The summary that `to_data` made."""
+    return _converter.structure(data, Summary)
