@@ -1,108 +1,86 @@
-"""The `torusplan` command. Nothing here imports JAX until a command runs."""
+"""The `torusplan` command: runs one of `commands/`, and turns its errors into exit codes.
 
-import argparse
-import contextlib
-import importlib.metadata
-import math
+Nothing here imports JAX until a command runs.
+"""
+
+import codecs
+import importlib
+import io
+import os
 import sys
 import time
+import traceback
 from collections.abc import Sequence
 
-from torusplan.planner.errors import PlanError
+from torusplan.commands.flags import parse
+from torusplan.commands.models import load_model
+from torusplan.commands.own_code import OwnCodeError
+from torusplan.planner.errors import InfeasibleError, InvalidTypeError, InvalidValueError, PlanError
+
+__all__ = ["load_model", "main"]
+
+_FAILED = 1
+_EXIT_CODES = {InvalidValueError: 2, InvalidTypeError: 2, InfeasibleError: 3, OwnCodeError: 4}
+# What a shell reports for a program that the signal has killed.
+_INTERRUPTED = 130
+_CLOSED_PIPE = 141
+
+_PLAIN_SIGNS = {"\u00b5": "u", "\u03bc": "u", "\u00d7": "x", "\u2192": "->", "\u00b7": "*"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit code: 1 if it fails, 2 if it is misspelt."""
-    options = _parser().parse_args(argv)
+    """Run a command and return its exit code. `--help` and bad flags raise `SystemExit`."""
+    started, debug = time.monotonic(), False
+    _spell_plainly_where_needed()
     try:
-        options.run(options)
-    except PlanError as error:
-        print(f"torusplan: {error}", file=sys.stderr)
-        return 1
+        try:
+            options = parse(sys.argv[1:] if argv is None else argv)
+            options.started, debug = started, options.debug
+            importlib.import_module(f"torusplan.commands.{options.command}").run(options)
+        finally:
+            sys.stdout.flush()  # Now, so that a closed pipe or a full disk is handled here.
+    except BrokenPipeError:
+        _discard_output()
+        return _CLOSED_PIPE
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED
+    except Exception as error:
+        return _failure(error, debug)
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("torusplan", description="An auto-sharding planner for JAX.")
-    version = importlib.metadata.version("torusplan")
-    parser.add_argument("--version", action="version", version=f"torusplan {version}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    demo = commands.add_parser(
-        "demo", help="plan a transformer and train it on 8 simulated devices"
-    )
-    demo.set_defaults(run=_demo)
-    solve = commands.add_parser(
-        "solve",
-        help="solve a problem in the IOPDDL contest's format",
-        description="Solve a problem in the IOPDDL contest's format with the planner's solver. "
-        "The last line of output is the JSON list of choices, or [] if none was found that fits.",
-    )
-    solve.add_argument("file", metavar="FILE", help="JSON, plain or gzipped")
-    solve.add_argument(
-        "--time-limit",
-        type=_seconds,
-        metavar="S",
-        help="search until the optimum is proven or S seconds have passed, reading included; "
-        "without it, a fixed amount of work gives the same answer on every run",
-    )
-    solve.set_defaults(run=_solve)
-    _add_calibrate(
-        commands.add_parser(
-            "calibrate",
-            help="measure the attached devices and write a machine file",
-            description="Time matmuls, memory traffic and collectives on the attached devices, "
-            "and write the machine that fits best. On several hosts, run it on each.",
-        )
-    )
-    return parser
+def _failure(error: Exception, debug: bool) -> int:
+    if debug:
+        traceback.print_exception(error)
+    message = str(error)
+    if isinstance(error, OSError):
+        _discard_output()
+    elif not isinstance(error, PlanError):
+        message = f"internal error: {type(error).__name__}: {error}"
+    if not debug and (isinstance(error, OwnCodeError) or not isinstance(error, PlanError)):
+        message += "\nAdd --debug for the traceback."
+    print(f"torusplan: {message}", file=sys.stderr)
+    return next((code for kind, code in _EXIT_CODES.items() if isinstance(error, kind)), _FAILED)
 
 
-def _add_calibrate(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(run=_calibrate)
-    add = parser.add_argument
-    add("-o", "--output", default="machine.toml", metavar="FILE", help="default: %(default)s")
-    add("--shape", metavar="AxB", help="the machine's axes; by default they are detected")
-    add(
-        "--sample-time",
-        type=_seconds,
-        default=0.05,
-        metavar="S",
-        help="sizes grow until one run takes this long; default: %(default)s",
-    )
-    add = parser.add_argument_group("several processes").add_argument
-    add("--distributed", action="store_true", help="let JAX detect a TPU slice, Slurm or MPI")
-    add("--coordinator", metavar="HOST:PORT", help="or else: where process 0 listens")
-    add("--processes", type=int, metavar="N", help="how many there are")
-    add("--rank", type=int, metavar="R", help="which this one is, from 0")
+def _discard_output() -> None:
+    """Drop what could not be written, or Python would try again as it exits, and complain."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _seconds(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"expected a positive number of seconds, got {text!r}")
+def _spell_plainly_where_needed() -> None:
+    """Have a stream that cannot encode `µs` write `us`."""
+    codecs.register_error("torusplan", _plainly)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="torusplan")
 
 
-def _solve(options: argparse.Namespace) -> None:
-    started = time.monotonic()
-    from torusplan.solve_command import run_solve
-
-    run_solve(options.file, options.time_limit and started + options.time_limit)
-
-
-def _calibrate(options: argparse.Namespace) -> None:
-    from torusplan.calibrate_command import run_calibrate
-    from torusplan.runtime.communicator import Communicator
-
-    job = options.coordinator, options.processes, options.rank
-    if options.distributed or job != (None, None, None):
-        Communicator.connect(*job)
-    run_calibrate(options.output, options.shape, options.sample_time)
-
-
-def _demo(_: argparse.Namespace) -> None:
-    from torusplan.demo import run_demo
-
-    run_demo()
+def _plainly(error: UnicodeError) -> tuple[str, int]:
+    if not isinstance(error, UnicodeEncodeError):
+        raise error
+    sign = error.object[error.start]
+    return _PLAIN_SIGNS.get(sign) or ascii(sign)[1:-1], error.start + 1

@@ -1,10 +1,16 @@
-"""A progress bar for long solves."""
+"""Progress, on standard error."""
 
 import contextlib
 import math
+import sys
 from collections.abc import Callable, Iterator
 
 _DELAY_SECONDS = 2
+
+
+def status(text: str) -> None:
+    """Say what a command is doing, apart from its result."""
+    print(text, file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager

@@ -43,10 +43,13 @@ def _repeat(layer: Tree, config: Config) -> Tree:
 def _params(config: Config) -> Tree:
     width = config.width
     params = {"layers": _repeat(_layer(config), config), **_norm("final_norm", config)}
-    if config.style == "gpt":
+    is_gpt = config.style == "gpt"
+    if is_gpt:
+        rows = config.num_positions or config.length
+        params["positions"] = _leaves.normal(rows, width, fan_in=width)
+    if is_gpt if config.tied_embedding is None else config.tied_embedding:
         # The embedding is also the head, so it takes a head's scale.
         params["embedding"] = _leaves.normal(config.vocab_size, width, fan_in=width)
-        params["positions"] = _leaves.normal(config.length, width, fan_in=width)
     else:
         params["embedding"] = _leaves.normal(config.vocab_size, width)
         params["head"] = _leaves.normal(width, config.vocab_size, fan_in=width)
@@ -71,9 +74,16 @@ def _layer(config: Config) -> Tree:
     if experts:
         matrices["router"] = (width, *experts)
     layer = _norm("attention_norm", config) | _norm("ffn_norm", config)
+    if config.qk_norm:
+        layer |= dict.fromkeys(("wq_norm", "wk_norm"), _leaves.full(config.head_width, value=1))
+    biased = {
+        **dict.fromkeys(("wq", "wk", "wv"), config.qkv_bias),
+        **dict.fromkeys(("w_gate", "w_up", "w_down"), config.ffn_bias),
+        "wo": config.output_bias,
+    }
     for name, shape in matrices.items():
         layer[name] = _leaves.normal(*shape, fan_in=shape[-2])
-        if config.style == "gpt":
+        if config.style == "gpt" or biased.get(name):
             layer[f"{name}_bias"] = _leaves.full(shape[-1], value=0)
     return layer
 

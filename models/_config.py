@@ -2,9 +2,27 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
+
+import jax
 
 from torusplan.models import _leaves
 from torusplan.planner.errors import InvalidValueError
+
+# Far past any published model. They keep tracing short, and every array's bytes within 64 bits.
+MOST = {
+    "batch_size": 2**24,
+    "length": 2**22,
+    "vocab_size": 2**22,
+    "width": 2**18,
+    "ffn_width": 2**20,
+    "num_layers": 2**10,
+    "num_heads": 2**10,
+    "head_width": 2**12,
+    "num_experts": 2**12,
+    "num_positions": 2**22,
+}
+MOST_TOKENS = 2**28
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +44,14 @@ class Config:
         capacity_factor: The tokens that an expert takes from one sequence, as a multiple of an
             even share. Later tokens skip a full expert. None does at a factor of
             `num_experts / experts_per_token`.
+        tied_embedding: Whether the embedding is also the head. By default only in style "gpt".
+        qkv_bias: Give style "llama" biases on its queries, keys and values; `output_bias` on
+            attention's output; and `ffn_bias` in its feed-forward block.
+        qk_norm: Normalise each head of the queries and keys, as Qwen3 does.
+        num_positions: Rows in style "gpt"'s table of positions. By default `length`.
+        attention: Replaces causal attention in training and prefill, for example by a
+            `torusplan.kernel`. It maps `q[batch, position, kv_head, group, feature]` and
+            `k` and `v[batch, position, kv_head, feature]` to an array like `q`.
     """
 
     batch_size: int
@@ -51,16 +77,39 @@ class Config:
     num_experts: int | None = None
     experts_per_token: int = 2
     capacity_factor: float = 1.25
+    tied_embedding: bool | None = None
+    qkv_bias: bool = False
+    output_bias: bool = False
+    ffn_bias: bool = False
+    qk_norm: bool = False
+    num_positions: int | None = None
+    attention: Callable[[jax.Array, jax.Array, jax.Array], jax.Array] | None = None
 
     def __post_init__(self) -> None:
         _leaves.check_sizes(self)
+        self._check_limits()
         if self.style not in ("llama", "gpt"):
             raise InvalidValueError(f"style must be 'llama' or 'gpt', not {self.style!r}")
         self._check_attention()
         if self.num_experts:
             self._check_experts(self.num_experts)
 
+    def _check_limits(self) -> None:
+        for name, most in MOST.items():
+            if (size := getattr(self, name) or 0) > most:
+                raise InvalidValueError(f"{name} is {size:,}, but the limit is {most:,}")
+        if int(self.batch_size) * int(self.length) > MOST_TOKENS:
+            raise InvalidValueError(
+                f"a batch of {self.batch_size:,} sequences of {self.length:,} tokens is over the "
+                f"limit of {MOST_TOKENS:,} tokens a step. The batch counts sequences, not tokens"
+            )
+
     def _check_attention(self) -> None:
+        if self.num_positions and self.length > self.num_positions:
+            raise InvalidValueError(
+                f"the model has learned only {self.num_positions:,} positions, so its length "
+                f"cannot be {self.length:,}"
+            )
         if self.num_heads % self.num_kv_heads:
             raise InvalidValueError(
                 f"num_kv_heads ({self.num_kv_heads}) must divide num_heads ({self.num_heads})"
@@ -76,6 +125,8 @@ class Config:
     def _check_experts(self, num_experts: int) -> None:
         if self.style != "llama":
             raise InvalidValueError(f"experts need style 'llama', not {self.style!r}")
+        if self.ffn_bias:
+            raise InvalidValueError("experts have no biases: turn ffn_bias off")
         if self.experts_per_token > num_experts:
             raise InvalidValueError(
                 f"experts_per_token ({self.experts_per_token}) must not exceed "

@@ -71,10 +71,11 @@ def _embed(params: Tree, tokens: jax.Array, start: Start, config: Config) -> jax
 
 def _logits(params: Tree, x: jax.Array, config: Config) -> jax.Array:
     x = _norm(x, params, "final_norm", config)
-    if config.style == "gpt":
-        logits = jnp.einsum("...d,vd->...v", x, params["embedding"].astype(config.dtype))
-    else:
+    logits: jax.Array
+    if "head" in params:
         logits = x @ params["head"].astype(config.dtype)
+    else:
+        logits = jnp.einsum("...d,vd->...v", x, params["embedding"].astype(config.dtype))
     return logits.astype(jnp.float32)
 
 
@@ -96,7 +97,8 @@ def _self_attention(
 
     def heads(name: str, *group: int) -> jax.Array:
         shape = (*x.shape[:2], config.num_kv_heads, *group, config.head_width)
-        return _linear(x, weights, name).reshape(shape)
+        y = _linear(x, weights, name).reshape(shape)
+        return _norm(y, weights, f"{name}_norm", config) if f"{name}_norm" in weights else y
 
     def rotate(y: jax.Array) -> jax.Array:
         return _attention.rotate(y, start, config.rope_base) if config.style == "llama" else y
@@ -107,7 +109,10 @@ def _self_attention(
         arrays = {"keys": _write(cache, "keys", k), "values": _write(cache, "values", v)}
         if start is not None:
             k, v = arrays["keys"][cache.layer], arrays["values"][cache.layer]
-    mixed = _attention.attend(q, k, v, start, config.query_block)
+    if config.attention and start is None:
+        mixed = config.attention(q, k, v)
+    else:
+        mixed = _attention.attend(q, k, v, start, config.query_block)
     return _linear(mixed.reshape(*x.shape[:2], -1), weights, "wo"), arrays
 
 

@@ -53,6 +53,9 @@ def transformer_step(config: transformer.Config) -> tuple[Tree, Node]:
             "only style 'llama' without num_experts or query_block is built from nodes; "
             "use transformer.train_step"
         )
+    for option in ("tied_embedding", "qkv_bias", "output_bias", "ffn_bias", "qk_norm", "attention"):
+        if getattr(config, option):
+            raise InvalidValueError(f"{option} is not built from nodes; use transformer.train_step")
     state, batch = _variables(*transformer.shapes(config))
     params = state["params"]
     x = ops.convert(ops.gather(params["embedding"], batch["tokens"]), config.dtype)

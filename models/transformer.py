@@ -5,12 +5,14 @@ Training uses Adam. Its state is `{"params", "mu", "nu", "count"}` and its batch
 """
 
 import dataclasses
+import os
+import warnings
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
-from torusplan.models import _arrays, _decoder, _leaves
+from torusplan.models import _arrays, _decoder, _huggingface, _leaves
 from torusplan.models._config import Config as Config
 from torusplan.models._leaves import Step, Tree
 from torusplan.planner.errors import InvalidValueError
@@ -69,6 +71,27 @@ GPT3_175B = Config(
 TINY_MIXTRAL = dataclasses.replace(TINY, num_experts=8, ffn_width=48)
 # Weights as in Hugging Face transformers (configuration_mixtral.py).
 MIXTRAL_8X7B = dataclasses.replace(LLAMA3_8B, vocab_size=32_000, num_experts=8, rope_base=1e6)
+
+
+def from_huggingface(
+    path: str | os.PathLike[str], *, batch_size: int = 64, length: int | None = None
+) -> Config:
+    """Returns the sizes of a Llama, Mistral, Qwen2, Qwen3, Mixtral or GPT-2 model.
+
+    Whatever in the file affects the cost and is not modelled gives a warning, or an error.
+
+    Args:
+        path: A Hugging Face `config.json`, or its folder. Nothing is downloaded.
+        batch_size: Sequences in a step.
+        length: Tokens in a sequence. By default 4,096, or the model's longest if that is less.
+
+    Raises:
+        PlanError: The architecture is another, or a key is missing, misspelt or of the wrong type.
+    """
+    config, caveats = _huggingface.read(path, batch_size, length)
+    for caveat in caveats:
+        warnings.warn(caveat, stacklevel=2)
+    return config
 
 
 def train_step(config: Config) -> Step:

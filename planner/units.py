@@ -12,14 +12,18 @@ _BYTES_PER_UNIT = {
     "b": 1,
     **{f"{prefix}b": 1000**power for power, prefix in enumerate("kmgtp", 1)},
     **{f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgtp", 1)},
+    **{f"{prefix}i": 1024**power for power, prefix in enumerate("kmgtp", 1)},  # As Kubernetes.
+    "bytes": 1,
 }
 _PREFIXES = {"": 1, **{prefix: 1000**power for power, prefix in enumerate("kmgtpe", 1)}}
-_PER_SECOND = {"": 1, "s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+_SECONDS = {"": "1", "h": "3600", "min": "60", "s": "1", "ms": "1e-3", "us": "1e-6", "ns": "1e-9"}
 _NUMBER = r"((?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d{1,3})?)\s*"
 _SIZE = re.compile(_NUMBER + r"([a-z]*)")
 _BANDWIDTH = re.compile(_NUMBER + r"(?:([kmgtp]i?)?(b|bits?|bytes?)\s*(?:/\s*s(?:ec)?|ps))?", re.I)
 _FLOPS = re.compile(_NUMBER + r"([kmgtpe]?)(?:(?:fl)?ops?(?:\s*/\s*s(?:ec)?)?)?")
-_TIME = re.compile(_NUMBER + r"(?:([mun]?s)(?:ecs?|econds?)?)?")
+_TIME = re.compile(_NUMBER + r"(?:([mun]?s)(?:ecs?|econds?)?|(min)(?:ute)?s?|(h)(?:ours?)?)?")
+_COUNT_SUFFIXES = {"": 1, "k": 2**10, "m": 2**20}
+_COUNT = re.compile(r"(\d{1,3}(?:[,_\s]\d{3}){1,6}|\d{1,20})\s*([km]?)")
 _ADVICE = "give a number of bytes, or text such as '80GiB' or '512 MB'"
 
 
@@ -31,6 +35,12 @@ def parse_bytes(value: int | float | str) -> int:
     """
     if isinstance(value, str):
         match = _SIZE.fullmatch(value.strip().lower())
+        if match and match[2] in tuple("kmgtp"):
+            number, prefix = match[1], match[2].upper()
+            raise InvalidValueError(
+                f"the size {value!r} could be decimal or binary: write '{number}{prefix}B' or "
+                f"'{number}{prefix}iB'"
+            )
         if match is None or match[2] not in _BYTES_PER_UNIT:
             raise InvalidValueError(f"cannot read {value!r} as a positive size: {_ADVICE}")
         nbytes = int(Decimal(match[1]) * _BYTES_PER_UNIT[match[2]])
@@ -41,6 +51,17 @@ def parse_bytes(value: int | float | str) -> int:
     if nbytes < 1:
         raise InvalidValueError(f"a size must be finite and at least 1 byte, got {value!r}")
     return nbytes
+
+
+def parse_count(text: str) -> int:
+    """A whole number from 1, from text such as `4096`, `4,096` or `4k`: k is 1,024 and M 1,024²."""
+    match = _COUNT.fullmatch(text.strip().lower())
+    count = int(re.sub(r"\D", "", match[1])) * _COUNT_SUFFIXES[match[2]] if match else 0
+    if not count:
+        raise InvalidValueError(
+            f"cannot read {text!r} as a whole number from 1: write it like 4096, 4,096 or 4k"
+        )
+    return count
 
 
 def parse_bandwidth(text: str) -> float:
@@ -69,12 +90,12 @@ def parse_flops(text: str) -> float:
 
 
 def parse_seconds(text: str) -> float:
-    """Seconds, from text such as `5 us`, `5µs` or `0.2 ms`."""
+    """Seconds, from text such as `5 us`, `5µs`, `0.2 ms` or `2 min`."""
     # Case folding turns the micro sign into the Greek letter.
     match = _TIME.fullmatch(text.strip().casefold().replace("\u03bc", "u"))
     if match is None:
         raise InvalidValueError(f"cannot read {text!r} as a time: write it like '5 us' or '1 ms'")
-    return float(Decimal(match[1]) / _PER_SECOND[match[2] or ""])
+    return float(Decimal(match[1]) * Decimal(_SECONDS[match[2] or match[3] or match[4] or ""]))
 
 
 def format_bytes(nbytes: float) -> str:

@@ -1,10 +1,13 @@
 """Checks on the shapes and figures that describe hardware."""
 
+import difflib
 import math
 import numbers
 from collections.abc import Iterable
 
 from torusplan.planner.errors import InvalidTypeError, InvalidValueError
+
+MOST_DEVICES = 2**20
 
 
 def checked_int(value: object, what: str) -> int:
@@ -40,6 +43,12 @@ def checked_shape(shape: Iterable[int], what: str) -> tuple[int, ...]:
     return sizes
 
 
+def check_device_count(shape: Iterable[int], what: str) -> None:
+    """Refuse a grid so large that listing its devices would take all the time or memory."""
+    if (count := math.prod(shape)) > MOST_DEVICES:
+        raise InvalidValueError(f"{what} has {count:,} devices, but the limit is {MOST_DEVICES:,}")
+
+
 def checked_figure(value: object, what: str, *, allow_zero: bool = False) -> float:
     """`value` as a finite float above zero, or at zero where that is allowed."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
@@ -49,6 +58,12 @@ def checked_figure(value: object, what: str, *, allow_zero: bool = False) -> flo
         bound = "zero or more" if allow_zero else "positive"
         raise InvalidValueError(f"{what} must be finite and {bound}, got {value!r}")
     return figure
+
+
+def suggestion(word: object, known: Iterable[str], cutoff: float = 0.6) -> str:
+    """A sentence, with a space before it, that names the nearest of `known`; or nothing."""
+    close = difflib.get_close_matches(str(word).lower()[:200], list(known), 1, cutoff)
+    return f" Did you mean {close[0]!r}?" if close else ""
 
 
 def format_shape(shape: Iterable[int]) -> str:

@@ -171,16 +171,29 @@ def find_chip(name: str) -> Chip:
     """The chip called `name`, in any case, with or without `tpu-` or `gpu-`."""
     if not isinstance(name, str):
         raise InvalidTypeError(f"a chip must be a name such as 'tpu-v5p', got {name!r}")
-    known = {_bare(spelling): chip for spelling, chip in (CHIPS | _OTHER_NAMES).items()}
-    if _bare(name) in known:
-        return known[_bare(name)]
-    close = difflib.get_close_matches(_bare(name), known, n=1, cutoff=0.5)
-    hint = f" Did you mean {known[close[0]].name!r}?" if close else ""
+    if chip := known_chip(name):
+        return chip
+    near = nearest_chip(name)
+    hint = f" Did you mean {near.name!r}?" if near else ""
     raise InvalidValueError(
         f"unknown chip {name!r}.{hint} The presets are {', '.join(CHIPS)}; "
         "describe other hardware with Machine(shape, flops=..., ...) or in a .toml or .json file"
     )
 
 
+def known_chip(name: str) -> Chip | None:
+    """As `find_chip`, but None for a name that is no chip's."""
+    return _BY_BARE_NAME.get(_bare(name))
+
+
+def nearest_chip(name: str) -> Chip | None:
+    """The chip that a misspelt name is likely to mean."""
+    close = difflib.get_close_matches(_bare(name), _BY_BARE_NAME, n=1, cutoff=0.5)
+    return _BY_BARE_NAME[close[0]] if close else None
+
+
 def _bare(name: str) -> str:
-    return re.sub(r"^(tpu|gpu|nvidia)?v?", "", re.sub(r"[-_\s]", "", name.lower()))
+    return re.sub(r"^(tpu|gpu|nvidia)?v?", "", re.sub(r"[-_\s\u2010-\u2015]", "", name.lower()))
+
+
+_BY_BARE_NAME = {_bare(spelling): chip for spelling, chip in (CHIPS | _OTHER_NAMES).items()}

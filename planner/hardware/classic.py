@@ -16,6 +16,7 @@ from torusplan.planner.units import format_bytes
 
 # The flat ring runs at a third of the torus's bandwidth unless told otherwise.
 RING_SLOWDOWN = 3
+_MOST_FACTORED_NODES = 10**9
 
 
 def all_reduce_seconds(extents: Sequence[int], alpha: float, beta: float, nbytes: float) -> float:
@@ -81,6 +82,10 @@ class TorusCostModel:
     def optimize_dimensions(num_nodes: int) -> tuple[int, int, int]:
         """The three factors of `num_nodes` with the fewest hops, `Σ(k-1)`, ascending."""
         count = max(checked_int(num_nodes, "the number of nodes"), 1)
+        if count > _MOST_FACTORED_NODES:
+            raise InvalidValueError(
+                f"{count:,} nodes is over the limit of {_MOST_FACTORED_NODES:,}"
+            )
         triples = (
             (x, y, count // (x * y))
             for x in divisors(count)

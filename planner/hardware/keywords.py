@@ -1,7 +1,6 @@
 """Reads the keywords of `Machine` as people type them, from data or from a TOML or JSON file."""
 
 import contextlib
-import difflib
 import json
 import tomllib
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -10,7 +9,7 @@ from typing import Any
 
 from torusplan.planner.errors import InvalidTypeError, InvalidValueError, PlanError
 from torusplan.planner.files import FilePath, as_path
-from torusplan.planner.hardware.checks import checked_count, checked_shape, format_shape
+from torusplan.planner.hardware.checks import checked_count, checked_shape, format_shape, suggestion
 from torusplan.planner.hardware.chips import find_chip
 from torusplan.planner.hardware.presets import named_figures, parse_shape
 from torusplan.planner.units import parse_bandwidth, parse_bytes, parse_flops, parse_seconds
@@ -48,7 +47,7 @@ def read_keywords(data: Mapping[str, Any], keys: Collection[str]) -> dict[str, A
     # Only a full description, as a written file has, is taken as it stands.
     complete = given.keys() >= set(keys) - _OPTIONAL_KEYS
     for key in given.keys() & _FIGURES.keys():
-        given[key] = _figure(key, given[key], trusted=complete)
+        given[key] = read_figure(key, given[key], trusted=complete)
     if isinstance(given.get("shape"), str):
         given["shape"] = parse_shape(given["shape"])
     if "chip" in given and not complete:
@@ -121,15 +120,14 @@ def check_keys(data: object, known: Collection[str], what: str) -> None:
         raise InvalidTypeError(f"{what} must be a table of keys, got a {type(data).__name__}")
     for key in data:
         if key not in known:
-            close = difflib.get_close_matches(str(key).lower(), known, n=1)
-            hint = f" Did you mean {close[0]!r}?" if close else ""
+            hint = suggestion(key, known)
             raise InvalidValueError(f"{what} has no key {key!r}.{hint} It takes {', '.join(known)}")
 
 
-def _figure(key: str, value: Any, trusted: bool) -> Any:
+def read_figure(key: str, value: Any, trusted: bool = False) -> Any:
     """`value` in SI units. Unless `trusted`, a number that has plainly lost its unit is refused."""
     if isinstance(value, list | tuple):
-        return [_figure(key, entry, trusted) for entry in value]
+        return [read_figure(key, entry, trusted) for entry in value]
     parse, unit = _FIGURES[key]
     try:
         number = parse(value) if isinstance(value, str) else value

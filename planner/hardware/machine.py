@@ -11,6 +11,7 @@ import numpy as np
 
 from torusplan.planner.errors import InvalidTypeError, InvalidValueError
 from torusplan.planner.hardware.checks import (
+    check_device_count,
     checked_count,
     checked_figure,
     checked_shape,
@@ -151,6 +152,7 @@ class Machine:
             combined_bytes=None if combined_bytes is None else parse_bytes(combined_bytes),
             chip=None if chip is None else family.name,
         )
+        check_device_count(self.grid, f"a machine of {format_shape(shape)} chips")
 
     @classmethod
     def parse(cls, name: str | os.PathLike[str]) -> "Machine":

@@ -12,7 +12,12 @@ from numpy.typing import NDArray
 
 from torusplan.planner.errors import InvalidTypeError, InvalidValueError
 from torusplan.planner.hardware.attached import machine_of, positions_on
-from torusplan.planner.hardware.checks import checked_figure, checked_index, checked_shape
+from torusplan.planner.hardware.checks import (
+    check_device_count,
+    checked_figure,
+    checked_index,
+    checked_shape,
+)
 from torusplan.planner.hardware.machine import Machine, MachineLike, as_machine, assumed_machine
 from torusplan.planner.hardware.network import Network
 from torusplan.planner.hardware.placement import Placement, checked_placement, mesh_order, place
@@ -49,6 +54,7 @@ class DeviceMesh:
         devices: Iterable[Any] | None = None,
     ) -> None:
         shape = checked_shape(shape, "a mesh's shape")
+        check_device_count(shape, f"a mesh of shape {shape}")
         vars(self).update(
             shape=shape,
             names=_checked_names(names, shape),

@@ -6,7 +6,7 @@ from typing import Any
 
 from torusplan.planner.errors import InvalidTypeError, InvalidValueError
 from torusplan.planner.hardware.checks import checked_shape, format_shape
-from torusplan.planner.hardware.chips import Chip, find_chip
+from torusplan.planner.hardware.chips import Chip, find_chip, known_chip, nearest_chip
 
 _Shape = tuple[int, ...]
 
@@ -18,13 +18,15 @@ _DATA_CENTRE_SECONDS = 50e-6
 _TIMES = r"\s*[x*\u00d7]\s*"
 _SIZES = rf"\d{{1,9}}(?:{_TIMES}\d{{1,9}})*"
 _COPIES = re.compile(rf"(\d{{1,9}}){_TIMES}((?:[a-z]|7x).*)")
-_BY_SHAPE = re.compile(rf"([^:]+):\s*({_SIZES})|(.+)-(\d{{1,9}}{_TIMES}{_SIZES})")
-_BY_COUNT = re.compile(r"([^:]+)-(\d{1,9})")
+_DASH = r"[-_\s\u2010-\u2015]"  # Documents turn hyphens into dashes.
+_BY_SHAPE = re.compile(rf"([^:]+):\s*({_SIZES})|(.+?){_DASH}(\d{{1,9}}{_TIMES}{_SIZES})")
+_BY_COUNT = re.compile(rf"([^:]+){_DASH}(\d{{1,9}})")
+_MOST_NAME_CHARACTERS = 200
 
 
 def parse_shape(text: str) -> _Shape:
     """The sizes in text such as `4x4x8`."""
-    if not re.fullmatch(_SIZES, text.strip().lower()):
+    if not re.fullmatch(_SIZES, text.strip().strip("()[]").lower().replace(",", "x")):
         raise InvalidValueError(f"cannot read the shape {text!r}: write sizes such as '4x4x8'")
     return checked_shape(map(int, re.findall(r"\d+", text)), "a machine's shape")
 
@@ -38,12 +40,17 @@ def named_figures(name: str) -> dict[str, Any]:
     text, copies = name.strip().lower(), 1
     if several := _COPIES.fullmatch(text):
         copies, text = int(several[1]), several[2]
+    if len(text) > _MOST_NAME_CHARACTERS:
+        raise InvalidValueError(f"a machine's name is short, but {name!r:.60} goes on")
+    if several and (chip := known_chip(text)) and chip.is_gpu and copies:
+        copies, text = 1, f"{text}:{copies}"  # "8xH100" counts GPUs.
     match = _BY_SHAPE.fullmatch(text) or _BY_COUNT.fullmatch(text)
     if match is None or copies < 1:
+        hint = "" if match else _example(text)
         raise InvalidValueError(
-            f"cannot read the machine {name!r}: write chip:shape ('tpu-v5p:4x4x4', 'gpu-h100:2x8', "
-            "'ring:8'), a cloud name ('v5p-128'), several slices ('2 x tpu-v5e:16x16'), "
-            "or the path of a .toml or .json file"
+            f"cannot read the machine {name!r}.{hint} Write chip:shape ('tpu-v5p:4x4x4', "
+            "'gpu-h100:2x8', 'ring:8'), a cloud name ('v5p-128'), several slices "
+            "('2 x tpu-v5e:16x16'), or the path of a .toml or .json file"
         )
     family, sizes = (part.strip() for part in match.groups() if part is not None)
     shape = parse_shape(sizes)
@@ -114,6 +121,12 @@ def possible_slices(chip: Chip, chips: int) -> list[tuple[_Shape, int]]:
         for count in _nearest_counts(chip, chips)
     )
     raise InvalidValueError(f"no {chip.name} slice has {chips} chips: the nearest have {nearest}")
+
+
+def _example(text: str) -> str:
+    """A sentence with a whole name, for text that is only a chip's, or nearly."""
+    chip = known_chip(text) or nearest_chip(text)
+    return f" Did you mean '{chip.name}:{format_shape(chip.shapes[-1])}'?" if chip else ""
 
 
 def _nodes_and_gpus(chip: Chip, shape: _Shape, copies: int) -> tuple[int, int]:

@@ -90,7 +90,10 @@ def _parse(document: Any) -> Problem:
 
 def _field(parent: Any, name: str, kind: type) -> Any:
     if not isinstance(parent, dict) or not isinstance(parent.get(name), kind):
-        raise ValueError(f"the {'object' if kind is dict else 'list'} '{name}' is missing")
+        others = [key for key in parent if key != name] if isinstance(parent, dict) else []
+        near = difflib.get_close_matches(name, others, 1, 0.7)
+        hint = f": is {near[0]!r} misspelt?" if near else ""
+        raise ValueError(f"the {'object' if kind is dict else 'list'} '{name}' is missing{hint}")
     return parent[name]
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import torusplan as tp
-from torusplan.calibrate_command import summary
+from torusplan.commands.calibrate import summary
 from torusplan.cli import main
 from torusplan.planner.fitting import MATMUL, MEMORY, VECTOR, Sample, fit_machine
 from torusplan.runtime import calibration
@@ -75,7 +75,7 @@ def test_the_command_writes_a_file_that_machine_accepts(tmp_path, monkeypatch, c
                 seconds = mesh.collective_seconds(x.kind, x.amount, x.axis)
             yield x._replace(seconds=seconds)
 
-    monkeypatch.setattr("torusplan.calibrate_command.measure", on_model_clock)
+    monkeypatch.setattr("torusplan.commands.calibrate.measure", on_model_clock)
     monkeypatch.setattr(calibration, "_MOST_BYTES", 2**16)
     file = tmp_path / "lab.toml"
     assert main(["calibrate", "-o", str(file), "--sample-time", "1e-9"]) == 0
@@ -95,5 +95,5 @@ def test_the_command_writes_a_file_that_machine_accepts(tmp_path, monkeypatch, c
     ],
 )
 def test_bad_options_fail_before_any_timing(options, message, capsys):
-    assert main(["calibrate", *options]) == 1
+    assert main(["calibrate", *options]) == 2
     assert message in capsys.readouterr().err

@@ -15,7 +15,7 @@ def test_importing_starts_no_backend_and_changes_no_setting():
         "import os, jax\n"
         "before = dict(jax.config.values), dict(os.environ)\n"
         "from torusplan import *\n"
-        "import torusplan.demo, torusplan.models.from_nodes, torusplan.models.resnet\n"
+        "import torusplan.commands.demo, torusplan.models.from_nodes, torusplan.models.resnet\n"
         "assert before == (dict(jax.config.values), dict(os.environ))\n"
         "y = ops.relu(ops.variable((256, 512)) @ ops.variable((512, 512)))\n"
         "plan_sharding(y, mesh='tpu-v5e:2x4').report()\n"

@@ -12,6 +12,9 @@ from torusplan.planner.errors import InvalidValueError
 
 replace = dataclasses.replace
 LLAMA, GPT3, MIXTRAL = transformer.TINY, transformer.TINY_GPT3, transformer.TINY_MIXTRAL
+QWEN = replace(
+    LLAMA, tied_embedding=True, qkv_bias=True, output_bias=True, ffn_bias=True, qk_norm=True
+)
 DROPLESS = replace(MIXTRAL, capacity_factor=4, num_layers=1)
 
 
@@ -196,6 +199,36 @@ def test_gpt3_equals_numpy():
     assert_close(logits[0], norm(x, params, "final_norm") @ params["embedding"].T)
 
 
+def test_biases_head_norms_and_a_tied_embedding_equal_numpy():
+    _, params, tokens, logits = forward_pass(QWEN)
+    half, group = QWEN.head_width // 2, QWEN.num_heads // QWEN.num_kv_heads
+    turns = np.exp(1j * np.outer(range(QWEN.length), QWEN.rope_base ** (-np.arange(half) / half)))
+
+    def norm(x, scale):
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + QWEN.norm_eps) * scale
+
+    def linear(x, weights, name):
+        return x @ weights[name] + weights[f"{name}_bias"]
+
+    def heads(x, weights, name):
+        x = linear(x, weights, name).reshape(QWEN.length, -1, 2 * half).swapaxes(0, 1)
+        if name != "wv":
+            x = norm(x, weights[f"{name}_norm"])
+            turned = (x[..., :half] + 1j * x[..., half:]) * turns
+            x = np.concatenate([turned.real, turned.imag], -1)
+        return x if name == "wq" else x.repeat(group, axis=0)
+
+    x = params["embedding"][tokens[0]]
+    for w in params["layers"]:
+        q, k, v = (heads(norm(x, w["attention_norm"]), w, name) for name in ("wq", "wk", "wv"))
+        scores = np.where(np.tri(QWEN.length), q @ k.swapaxes(1, 2) / math.sqrt(2 * half), -np.inf)
+        x = x + linear(np.concatenate(softmax(scores) @ v, -1), w, "wo")
+        h = norm(x, w["ffn_norm"])
+        gate = linear(h, w, "w_gate")
+        x = x + linear(gate / (1 + np.exp(-gate)) * linear(h, w, "w_up"), w, "w_down")
+    assert_close(logits[0], norm(x, params["final_norm"]) @ params["embedding"].T)
+
+
 @pytest.mark.parametrize(("factor", "capacity"), [(1.1, 5), (100, 16)])
 def test_experts_equal_a_loop_over_tokens(factor, capacity):
     config = replace(MIXTRAL, capacity_factor=factor)
@@ -225,6 +258,9 @@ def test_experts_equal_a_loop_over_tokens(factor, capacity):
         ({"query_block": 16}, r"\(16\) must be below length"),
         ({"num_experts": 1}, r"\(2\) must not exceed num_experts \(1\)"),
         ({"capacity_factor": 0}, "capacity_factor must be positive"),
+        ({"ffn_bias": True}, "experts have no biases"),
+        ({"num_layers": 10**9}, "the limit is 1,024"),
+        ({"batch_size": 2**22, "length": 4096}, "counts sequences, not tokens"),
     ],
 )
 def test_bad_configs(change, message):

@@ -7,6 +7,7 @@ from torusplan.planner.units import (
     format_seconds,
     parse_bandwidth,
     parse_bytes,
+    parse_count,
     parse_flops,
     parse_seconds,
 )
@@ -21,6 +22,7 @@ from torusplan.planner.units import (
         ("4.35kB", 4350),
         ("1e9", 10**9),
         ("12B", 12),
+        ("80\u00a0Gi", 80 * 2**30),
         (16e9, 16 * 10**9),
         (2**60 + 1, 2**60 + 1),
         (np.int64(7), 7),
@@ -69,6 +71,11 @@ def test_format_seconds():
         (parse_seconds, "5 \u00b5s", 5e-6),
         (parse_seconds, "0.2 msec", 2e-4),
         (parse_seconds, "1e-6", 1e-6),
+        (parse_seconds, "1.5 minutes", 90),
+        (parse_count, "4,096", 4096),
+        (parse_count, "1_000_000", 10**6),
+        (parse_count, " 8K", 8192),
+        (parse_count, "1M", 2**20),
     ],
 )
 def test_rates_and_times(parse, text, value):
@@ -83,6 +90,8 @@ def test_rates_and_times(parse, text, value):
         (parse_bandwidth, "1,200 GB/s", "bandwidth"),
         (parse_flops, "459 TB/s", "rate"),
         (parse_seconds, "-1 us", "time"),
+        (parse_bytes, "80G", "'80GB' or '80GiB'"),
+        *((parse_count, text, "whole number") for text in ("0", "4.096", "4,09", "-1", "9" * 5000)),
     ],
 )
 def test_unreadable_rates_and_times(parse, text, message):

@@ -120,3 +120,24 @@ def test_a_mesh_survives_json(mesh):
 def test_bad_meshes(change, message):
     with pytest.raises(PlanError, match=message):
         mesh_from_dict(mesh_to_dict(DeviceMesh.from_machine(LAB)) | change)
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        *((f"tpu-v5p:{shape}", "v5p-128") for shape in ("4X4X4", "4\u00d74\u00d74", " 4 x 4 x 4")),
+        *((f"TPU v5p{dash}128", "v5p-128") for dash in ("_", " ", "\u2013")),
+        ("v5p 4x4x4", "v5p-128"),
+        ("8xH100", "gpu-h100:8"),
+        ("32 x a100-40gb", "gpu-a100-40gb:4x8"),
+    ],
+)
+def test_names_as_people_type_them(typed, name):
+    assert Machine.parse(typed) == Machine.parse(name)
+
+
+def test_too_many_devices_are_refused():
+    with pytest.raises(PlanError, match="10,000,000,000 devices, but the limit is 1,048,576"):
+        machine_from_dict({"shape": "100000x100000"})
+    with pytest.raises(PlanError, match="the limit is 1,048,576"):
+        DeviceMesh((100_000, 100_000))

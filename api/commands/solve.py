@@ -1,5 +1,6 @@
 """`torusplan solve`: the planner's solver on a problem in the contest's format."""
 
+import argparse
 import json
 import math
 import time
@@ -13,14 +14,15 @@ _EXIT_SECONDS = 0.5  # For starting Python before the clock did, and for printin
 _LEAST_SECONDS = 0.1
 
 
-def run_solve(path: str, deadline: float | None) -> None:
-    """Print a summary and then the choices. `deadline` is a `time.monotonic()`."""
-    problem = read_problem(path)
+def run(options: argparse.Namespace) -> None:
+    """Print a summary and then the choices."""
+    deadline = options.time_limit and options.started + options.time_limit
+    problem = read_problem(options.file)
     try:
         solution = _solved(problem, deadline)
-    except (NoSolutionError, GaveUpError):
+    except (NoSolutionError, GaveUpError) as error:
         print("[]")
-        raise
+        raise InfeasibleError(str(error)) from error
     if not solution.feasible:
         print("[]")
         verdict = "nothing fits" if solution.bound == math.inf else "the search gave up on fitting"

@@ -1,5 +1,6 @@
 """`torusplan calibrate`: a machine file, fitted to times measured on the attached devices."""
 
+import argparse
 import os
 
 import jax
@@ -14,8 +15,17 @@ from torusplan.planner.hardware.machine_file import write_machine
 from torusplan.planner.hardware.presets import parse_shape
 from torusplan.planner.units import format_seconds
 from torusplan.runtime.calibration import attached_machine, measure
+from torusplan.runtime.communicator import Communicator
 
 _POOR_ERROR = 0.25
+
+
+def run(options: argparse.Namespace) -> None:
+    """Join the other processes, if there are any, and calibrate."""
+    job = options.coordinator, options.processes, options.rank
+    if options.distributed or job != (None, None, None):
+        Communicator.connect(*job)
+    run_calibrate(options.output, options.shape, options.sample_time)
 
 
 def run_calibrate(output: str, shape: str | None, sample_seconds: float) -> Fit:

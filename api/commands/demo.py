@@ -1,5 +1,6 @@
 """Plans a small transformer for a 2x2x2 torus, and trains it on 8 simulated devices."""
 
+import argparse
 import time
 
 import jax
@@ -7,11 +8,12 @@ import jax
 from torusplan.models import transformer
 from torusplan.planner.hardware.machine import Machine
 from torusplan.planning import plan_sharding
+from torusplan.progress import status
 
 _STEPS = 10
 
 
-def run_demo() -> None:
+def run(_: argparse.Namespace) -> None:
     """Print the report, the losses, and the checks against one device and the compiler."""
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
@@ -20,10 +22,11 @@ def run_demo() -> None:
     step = transformer.train_step(transformer.TINY)
     state, batch = transformer.init(transformer.TINY)
 
-    print("Planning a 2-layer Llama-style training step with Adam...", flush=True)
+    status("Planning a 2-layer Llama-style training step with Adam...")
     start = time.perf_counter()
     plan = plan_sharding(step, state, batch, mesh=machine, donate_argnums=0)
-    print(f"Planned in {time.perf_counter() - start:.1f} s (measured).\n\n{plan.report()}\n")
+    status(f"Planned in {time.perf_counter() - start:.1f} s (measured).")
+    print(f"{plan.report()}\n")
 
     print("Training on 8 simulated devices", flush=True)
     for number in range(1, _STEPS + 1):

@@ -1,0 +1,147 @@
+"""`torusplan plan`: a model and a machine, to a report and a saved plan."""
+
+import argparse
+import contextlib
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from jax.sharding import PartitionSpec
+
+from torusplan.commands.model import Model
+from torusplan.commands.models import find_model
+from torusplan.commands.outputs import check_outputs, deliver
+from torusplan.commands.own_code import blaming
+from torusplan.commands.typed import Dims
+from torusplan.plan import Plan
+from torusplan.planner.errors import InfeasibleError, InvalidValueError
+from torusplan.planner.hardware.checks import suggestion
+from torusplan.planner.hardware.machine import Machine
+from torusplan.planner.hardware.mesh import DeviceMesh
+from torusplan.planner.units import format_bytes
+from torusplan.planning import plan_sharding
+from torusplan.progress import status
+
+_MOST_MESH_AXES = 4
+
+
+def run(options: argparse.Namespace) -> None:
+    """Plan, then write what was asked for."""
+    check_outputs(options, [options.model, options.machine])
+    machine = Machine.parse(options.machine)
+    check_memory(options.memory, machine)
+    mesh = _mesh(options, machine)
+    pins = _pins(options.pin, mesh)
+    model = load(options, machine.num_devices)
+    try:
+        plan = _with_notes(plan_model(model, mesh or machine, options, pins), model)
+    except InfeasibleError as error:
+        raise _with_advice(error, model) from error
+    status("Pricing the baselines...")
+    if options.output:
+        plan.save(options.output)
+        status(f"Wrote {options.output}. To open it:\n{_recipe(options, model)}")
+    deliver(plan.report(), options)
+
+
+def check_memory(limit_bytes: int | None, machine: Machine) -> None:
+    """Say so if a plan within the limit may not fit the devices, as one asking "what if" may."""
+    if limit_bytes and limit_bytes > machine.device_memory_bytes:
+        status(
+            f"Warning: --memory is {format_bytes(limit_bytes)}, but a device of {machine.name} has "
+            f"only {format_bytes(machine.device_memory_bytes)}."
+        )
+
+
+def load(options: argparse.Namespace, num_devices: int) -> Model:
+    """The model that the options name. Whatever the user's code prints goes to stderr."""
+    with contextlib.redirect_stdout(sys.stderr):
+        model = find_model(options.model, vars(options), num_devices)
+    status("\n".join(model.notes))
+    return model
+
+
+def plan_model(
+    model: Model, mesh: DeviceMesh | Machine, options: argparse.Namespace, pins: Mapping[str, Any]
+) -> Plan:
+    """`plan_sharding`, with the search's flags."""
+    keywords = dict(model.options)
+    if own_pins := keywords.pop("pins", None):
+        if isinstance(mesh, Machine) or not isinstance(own_pins, Mapping):
+            raise InvalidValueError(
+                f"the pins that {options.model} returns must be a dict, and name mesh axes, so "
+                "they need `torusplan plan` with --mesh"
+            )
+        pins = {**own_pins, **pins}
+    status(f"Planning for {(mesh if isinstance(mesh, Machine) else mesh.priced_machine).name}...")
+    started = time.monotonic()
+    with contextlib.redirect_stdout(sys.stderr), blaming(model.own_file):
+        plan = plan_sharding(
+            model.program,
+            *model.args,
+            mesh=mesh,
+            pins=pins,
+            memory_limit=options.memory,
+            time_limit=options.time_limit,
+            cost_model=options.cost_model or "multiport",
+            overlap=not options.no_overlap,
+            **keywords,
+        )
+    status(f"Planned in {time.monotonic() - started:.1f} s (measured).")
+    return plan
+
+
+def _mesh(options: argparse.Namespace, machine: Machine) -> DeviceMesh | None:
+    if options.mesh is None:
+        return None
+    shape, names = options.mesh
+    if (axes := sum(size > 1 for size in shape)) > _MOST_MESH_AXES:
+        raise InvalidValueError(
+            f"--mesh has {axes} axes above 1, but the limit is {_MOST_MESH_AXES}: join some"
+        )
+    return DeviceMesh(shape, names, machine)
+
+
+def _pins(given: list[tuple[str, Dims]], mesh: DeviceMesh | None) -> dict[str, PartitionSpec]:
+    pins: dict[str, PartitionSpec] = {}
+    for path, dims in given:
+        if mesh is None:
+            raise InvalidValueError("--pin names mesh axes: add --mesh, as in data=16,model=4")
+        if path in pins:
+            raise InvalidValueError(f"--pin is given twice for {path!r}: keep one")
+        for name in (name for axes in dims for name in axes or () if name not in mesh.names):
+            raise InvalidValueError(
+                f"--pin {path} names the axis {name!r}.{suggestion(name, mesh.names)} The mesh has "
+                f"{', '.join(mesh.names)}; --mesh names them, as in data=16,model=4"
+            )
+        entries = (PartitionSpec.UNCONSTRAINED if x is None else x or None for x in dims)
+        pins[path] = PartitionSpec(*entries)
+    return pins
+
+
+def _with_notes(plan: Plan, model: Model) -> Plan:
+    """The plan, with what was assumed of the model in its reports and its file."""
+    return Plan(plan._source, plan._planned, " ".join(model.notes))
+
+
+def _with_advice(error: InfeasibleError, model: Model) -> InfeasibleError:
+    """The error, with advice in flags for a user who has written no Python."""
+    lines = str(error).splitlines()
+    if model.own_file is None:
+        lines = [line for line in lines if "memory_limit" not in line]
+        lines.append(
+            "Try a larger --machine, a smaller --batch or --length, or leave out any --memory, "
+            "--pin or --no-checkpoint."
+        )
+    return InfeasibleError("\n".join(lines), error.least_bytes, error.limit_bytes)
+
+
+def _recipe(options: argparse.Namespace, model: Model) -> str:
+    settings = "".join(f", {key}={value!r}" for key, value in model.settings.items())
+    kwargs = ", kwargs=options['kwargs']" if model.options.get("kwargs") else ""
+    return (
+        "  from torusplan import cli, load_plan\n"
+        f"  step, args, options = cli.load_model({options.model!r}{settings})\n"
+        f"  plan = load_plan({options.output!r}, step, *args{kwargs})"
+    )

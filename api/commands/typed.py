@@ -1,0 +1,132 @@
+"""Reads the command line as people type it, and suggests what a misspelling meant."""
+
+import argparse
+import ast
+import contextlib
+import math
+import re
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NoReturn, TypeVar
+
+from torusplan.planner.errors import InvalidValueError, PlanError
+from torusplan.planner.hardware.checks import suggestion
+from torusplan.planner.hardware.keywords import read_figure
+from torusplan.planner.hardware.presets import parse_shape
+from torusplan.planner.units import parse_count, parse_seconds
+
+_T = TypeVar("_T")
+_FIGURE = re.compile(r"(.*=)?--(memory(-limit)?|payload|alpha|beta|time-limit)=[\d.]+")
+_UNIT = re.compile(r"[kmgt]i?b(it)?(/s|ps)?|[mun\u00b5]?s|min", re.IGNORECASE)
+
+# The mesh axes of each dimension; None leaves a dimension to the planner.
+Dims = tuple[tuple[str, ...] | None, ...]
+
+
+class Parser(argparse.ArgumentParser):
+    """A parser with short errors. It takes no abbreviations, which a later flag would break."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.allow_abbrev = False
+
+    def error(self, message: str) -> NoReturn:
+        """Exit with 2."""
+        self.exit(2, f"{self.prog}: {message}\nSee `{self.prog} --help`.\n")
+
+    def check_flags(self, words: Sequence[str]) -> None:
+        """Refuse an unknown flag, before argparse complains that the one it meant is missing."""
+        known = self._option_string_actions
+        for word in words[: words.index("--")] if "--" in words else words:
+            flag = word.partition("=")[0]
+            if (
+                re.match(r"(--|[\u2013\u2014]|-(?![oh])(?=\w\w))[a-zA-Z]", flag)
+                and flag not in known
+            ):
+                self.error(f"unknown option {flag!r}.{suggestion(flag, known)}")
+
+
+def with_units_joined(words: Sequence[str]) -> list[str]:
+    """The words, with `--memory 80 GB` taken as if its figure had been quoted."""
+    joined: list[str] = []
+    for word in words:
+        if _UNIT.fullmatch(word) and _FIGURE.fullmatch("=".join(joined[-2:])):
+            joined[-1] += word
+        else:
+            joined.append(word)
+    return joined
+
+
+def argument(read: Callable[[str], _T]) -> Callable[[str], _T]:
+    """`read` as an argparse type, which keeps the message of its error."""
+
+    def convert(text: str) -> _T:
+        try:
+            return read(text)
+        except PlanError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+def chosen(word: str, known: Collection[str]) -> str:
+    """The one of `known` that `word` is, in any case."""
+    if (choice := str(word).strip().lower()) not in known:
+        raise InvalidValueError(
+            f"{word!r} is not one of {', '.join(known)}.{suggestion(word, known)}"
+        )
+    return choice
+
+
+def seconds(text: str) -> float:
+    """A time limit, such as `90`, `90s` or `2min`."""
+    with contextlib.suppress(PlanError):
+        if 0 < (limit := parse_seconds(text)) < math.inf:
+            return limit
+    raise InvalidValueError(f"expected a positive number of seconds, or '2min', got {text!r}")
+
+
+def figure(key: str) -> Callable[[str], Any]:
+    """Reads a figure as the machine file's `key` does, refusing a number that has lost its unit."""
+
+    def read(text: str) -> Any:
+        try:
+            return read_figure(key, text)
+        except PlanError as error:
+            raise InvalidValueError(str(error).removeprefix(key).lstrip(": =")) from None
+
+    return read
+
+
+def mesh(text: str) -> tuple[tuple[int, ...], tuple[str, ...] | None]:
+    """The sizes and names in `16x4` or `data=16,model=4`."""
+    if not re.search("[=:]", text):
+        return parse_shape(text), None
+    pairs = [re.fullmatch(r"\s*(\w+)\s*[=:]\s*(\w+)\s*", part) for part in text.split(",")]
+    axes = [pair.groups() for pair in pairs if pair]
+    if len(axes) < len(pairs):
+        raise InvalidValueError(f"cannot read {text!r}: write '16x4' or 'data=16,model=4'")
+    return tuple(parse_count(size) for _, size in axes), tuple(name for name, _ in axes)
+
+
+def pin(text: str) -> tuple[str, Dims]:
+    """The path and layout in `batch=data`, `w=[-, x*y]`, `w=replicated` or `w=P(None, 'x')`."""
+    path, _, layout = (part.strip() for part in text.rpartition("="))
+    with contextlib.suppress(ValueError, SyntaxError, TypeError):
+        dims = _dims(layout)
+        if path and layout and all(re.fullmatch(r"\w+", x) for axes in dims for x in axes or ()):
+            return path, dims
+    raise InvalidValueError(
+        f"cannot read {text!r}: write a path and each dimension's mesh axes, as in 'batch=data', "
+        "'state/params/head=-,model', 'w=data*model,?' or 'w=replicated'"
+    )
+
+
+def _dims(layout: str) -> Dims:
+    if call := re.fullmatch(r"(?:P|PartitionSpec)\((.*)\)", layout):
+        entries = ast.literal_eval(f"[{call[1]}]")
+        return tuple((x,) if isinstance(x, str) else tuple(x or ()) for x in entries)
+    if layout.lower() == "replicated":
+        return ()
+    special = {"-": (), "none": (), "?": None}
+    parts = (part.strip() for part in layout.strip("[]").split(","))
+    return tuple(special.get(x.lower(), tuple(map(str.strip, x.split("*")))) for x in parts)
