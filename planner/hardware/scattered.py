@@ -50,14 +50,16 @@ def permute_loads(machine: Machine, sources: _Ints, targets: _Ints) -> Loads:
 def all_gather_loads(machine: Machine, groups: _Ints) -> Loads:
     """The buffers that `all_gather` puts on each link."""
     members, rings = groups.shape[1], _faster_rings(machine, groups)
-    return (members - 1) / members / 2 * permute_loads(machine, *_ends(rings, _NEIGHBOURS))
+    each_way: float = (members - 1) / members / 2
+    return each_way * permute_loads(machine, *_ends(rings, _NEIGHBOURS))
 
 
 def all_to_all_loads(machine: Machine, groups: _Ints) -> Loads:
     """The buffers that `all_to_all` puts on each link, with every message routed."""
     members = groups.shape[1]
     batches = np.array_split(np.arange(members), 1 + members * groups.size // _MOST_MESSAGES)
-    return np.sum([permute_loads(machine, *_ends(groups, x)) / members for x in batches], axis=0)
+    pieces = sum(permute_loads(machine, *_ends(groups, shifts)) for shifts in batches)
+    return np.asarray(pieces / members)
 
 
 def _faster_rings(machine: Machine, groups: _Ints) -> _Ints:

@@ -91,7 +91,7 @@ def _received_on_torus(axes: list[Axis]) -> _Floats:
         shards[free] = (chips - 1 - shards[~free].sum()) * rates[free] / rates[free].sum()
         free &= shards >= least
         shards = np.maximum(shards, least)
-    return shards / chips
+    return np.asarray(shards / chips)
 
 
 def _received_on_switches(axes: list[Axis]) -> dict[int, float]:
@@ -141,7 +141,7 @@ def _along(
     `sent` is what passes from a member to its neighbour, given the members behind that gap.
     """
     size = machine.shape[axis]
-    before = np.arange(size) // run.stride % run.members + 1.0
+    before = np.asarray(np.arange(size) // run.stride % run.members + 1, np.float64)
     gaps = np.stack([sent(run, before), sent(run, run.members - before)])
     if run.ports == 1:
         gaps[:, before == run.members] = 0  # The last member of a line has no next one.

@@ -1,0 +1,163 @@
+"""Memory: over the program, and traded against time."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterable
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.markers import CARETDOWN
+
+from torusplan.plan import Plan
+from torusplan.planner.errors import InfeasibleError, InvalidTypeError, InvalidValueError
+from torusplan.planner.estimate import memory_profile
+from torusplan.planner.program import Buffer, Move, Nested, Program
+from torusplan.planner.units import format_bytes, parse_bytes
+from torusplan.plots import _canvas
+
+_LIMITS_BETWEEN = 4
+_NO_LIMIT_BYTES = 2**60
+
+
+def memory_timeline(plan: Plan, *, ax: Axes | None = None) -> Axes:
+    """Plot one device's memory over the program, by kind of buffer, with its peak and limit.
+
+    The horizontal axis is the order of the ops, not time. A loop's body appears once.
+    """
+    planned = _canvas.planned_of(plan)
+    program, peak, limit = planned.program, planned.cost.peak_bytes, planned.limit_bytes
+    total = memory_profile(program)
+    layers = {}
+    for name, buffers in _by_kind(program).items():
+        profile = memory_profile(dataclasses.replace(program, buffers=buffers))
+        layers[name] = np.pad(profile, (0, len(total) - len(profile)))
+    share = np.linspace(0, 1, len(total))
+
+    ax = _canvas.canvas(ax)
+    colours = _canvas.BLUE, _canvas.SKY, _canvas.ORANGE
+    ax.stackplot(share, *layers.values(), labels=layers, colors=colours, step="post", lw=0)
+    at_peak = (total.argmax() + 0.5) / max(len(total) - 1, 1)
+    ax.plot(
+        at_peak,
+        peak,
+        marker=CARETDOWN,
+        linestyle="",
+        color="black",
+        label=f"peak: {format_bytes(peak)}",
+    )
+    in_view = limit <= 3 * peak  # Any higher, and it would flatten the rest.
+    label = f"limit: {format_bytes(limit)}{'' if in_view else ', far above'}"
+    ax.axhline(limit, color=_canvas.RED, linestyle="--", label=label)
+    ax.set(xlim=(0, 1), ylim=(0, 1.35 * (limit if in_view else peak) or 1))
+    _mark_loops(ax, program, len(total) - 1)
+    ax.xaxis.set_major_formatter("{x:.0%}")
+    _canvas.in_bytes(ax.yaxis)
+    ax.set(xlabel="Ops in running order", ylabel="Predicted memory per device")
+    _canvas.set_title(ax, "Memory over one step")
+    ax.legend(loc="upper left", ncols=2, fontsize=8, frameon=False)
+    return ax
+
+
+def frontier(
+    plan: Plan, limits: Iterable[int | str] | None = None, *, ax: Axes | None = None
+) -> Axes:
+    """Plot step time against peak memory, by solving again under several memory limits.
+
+    Args:
+        plan: The program, mesh and options to keep. Its baselines are drawn as points.
+        limits: In bytes, or as text such as "16GiB". Those that nothing fits are left out. By
+            default there are six, from the least that fits to where a limit stops binding.
+        ax: Where to draw; by default in a new figure.
+    """
+    limit = _canvas.planned_of(plan).limit_bytes
+    plans = _across_all_limits(plan) if limits is None else _under(plan, _checked_limits(limits))
+    points: list[tuple[int, float]] = []
+    for peak, seconds in sorted((x.cost.peak_bytes, x.cost.step_seconds) for x in plans):
+        if not points or seconds < points[-1][1]:
+            points.append((peak, seconds))
+
+    ax = _canvas.canvas(ax)
+    peaks, times = zip(*points, strict=True)
+    ax.step(peaks, times, "o-", where="post", color=_canvas.BLUE, label="best plan within a limit")
+    colours = _canvas.RED, _canvas.ORANGE, _canvas.GREEN, _canvas.PINK
+    styles = itertools.cycle(zip("*s^D", (15, 9, 9, 8), colours, strict=True))
+    for row, (marker, size, colour) in zip(plan.baselines().itertuples(), styles, strict=False):
+        point, name = (row.peak_bytes, row.step_seconds), _canvas.literal(row.scheme)
+        ax.plot(
+            *point, marker, markersize=size, color=colour, fillstyle="none", mew=1.5, label=name
+        )
+    low, high = ax.dataLim.intervalx
+    if limit <= 1.5 * high:
+        ax.axvline(limit, color=_canvas.GREY, ls="--", label=f"limit: {format_bytes(limit)}")
+    if high > 8 * low > 0:
+        ax.set_xscale("log")
+    ax.margins(0.08)
+    _canvas.in_bytes(ax.xaxis)
+    _canvas.in_seconds(ax.yaxis)
+    ax.set(xlabel="Predicted peak memory per device", ylabel="Predicted time a step")
+    _canvas.set_title(ax, f"Time against memory on {_canvas.name_of(plan.mesh.priced_machine)}")
+    ax.grid(color=_canvas.PALE)
+    ax.legend(fontsize=8, labelspacing=0.8)
+    return ax
+
+
+def _by_kind(program: Program) -> dict[str, list[Buffer]]:
+    root = program.root
+    ends = {*root.arguments.values(), *root.results.values()}
+    moves = (x for block in root.blocks() for x in block.instructions if isinstance(x, Move))
+    moved = {move.results[0] for move in moves} - ends
+    return {
+        "arguments and results": [x for x in program.buffers if x in ends],
+        "temporaries": [x for x in program.buffers if x not in ends and x not in moved],
+        "resharded copies": [x for x in program.buffers if x in moved],
+    }
+
+
+def _mark_loops(ax: Axes, program: Program, end: int) -> None:
+    """Bracket the outermost loops that are wide enough to name."""
+    for item in program.root.instructions:
+        if isinstance(item, Nested) and (trips := item.bodies[-1].region.count) > 1:
+            inside = (y for body in item.bodies for x in body.blocks() for y in x.instructions)
+            made = [x for instruction in inside for x in instruction.results]
+            times = [x.start / end for x in made] or [0]
+            if max(times) - min(times) > 0.12:
+                span, place = (min(times), max(times)), ax.get_xaxis_transform()
+                ax.plot(span, (0.02, 0.02), "|-", color="black", lw=1, transform=place)
+                box = {"facecolor": "white", "edgecolor": "none", "pad": 1}
+                label = f"1 of {trips} trips"
+                ax.text(sum(span) / 2, 0.04, label, ha="center", size=8, bbox=box, transform=place)
+
+
+def _checked_limits(limits: object) -> list[int]:
+    if isinstance(limits, str) or not isinstance(limits, Iterable):
+        raise InvalidTypeError(f"limits must be a list such as ['8GiB', '16GiB'], got {limits!r}")
+    if not (sizes := sorted({parse_bytes(limit) for limit in limits})):
+        raise InvalidValueError("limits is empty: give one or more sizes, or leave it out")
+    return sizes
+
+
+def _under(plan: Plan, limits: list[int]) -> list[Plan]:
+    """The plans that fit, under ascending limits. It is an error if even the last is too low."""
+    return _tightened(plan.what_if(memory_limit=limits[-1]), limits[:-1])
+
+
+def _across_all_limits(plan: Plan) -> list[Plan]:
+    free = plan.what_if(memory_limit=_NO_LIMIT_BYTES)
+    try:
+        least = plan.what_if(memory_limit=1).cost.peak_bytes
+    except InfeasibleError as error:
+        least = error.least_bytes
+    ends = max(least, 1), max(free.cost.peak_bytes, 1)
+    limits = np.geomspace(*ends, _LIMITS_BETWEEN + 1, endpoint=False).round().astype(int)
+    return [plan, *_tightened(free, limits.tolist())]
+
+
+def _tightened(loosest: Plan, limits: list[int]) -> list[Plan]:
+    """From the highest limit down, so that one which the last plan meets needs no solve."""
+    plans = [loosest]
+    for limit in sorted(limits, reverse=True):
+        if limit < plans[-1].cost.peak_bytes:
+            with contextlib.suppress(InfeasibleError):
+                plans.append(plans[-1].what_if(memory_limit=limit))
+    return plans

@@ -1,0 +1,116 @@
+"""Step times: against the baselines, and over machines of growing size."""
+
+import textwrap
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from torusplan.plan import Plan
+from torusplan.planner.errors import InvalidTypeError, InvalidValueError
+from torusplan.planner.units import format_bytes, format_seconds
+from torusplan.plots import _canvas
+
+
+def time_breakdown(plan: Plan, *, ax: Axes | None = None) -> Axes:
+    """Plot a step's compute and communication, for the plan and for each of its baselines.
+
+    Hidden communication runs beside compute, so it is a strip under that part of the bar.
+    """
+    _canvas.planned_of(plan)
+    rows = plan.baselines()
+    ax = _canvas.canvas(ax, (7.5, 3.6))
+    ys, compute = np.arange(len(rows)), rows.compute_seconds.to_numpy()
+    exposed = rows.exposed_seconds.to_numpy()
+    hidden = rows.communication_seconds.to_numpy() - exposed
+    parts = [
+        ax.barh(ys, compute, 0.5, color=_canvas.BLUE, label="compute"),
+        ax.barh(ys, exposed, 0.5, compute, color=_canvas.ORANGE, label="exposed communication"),
+        ax.barh(ys + 0.32, hidden, 0.14, color=_canvas.SKY, label="hidden communication"),
+    ]
+    for y, row in enumerate(rows.itertuples()):
+        label = format_seconds(row.step_seconds)
+        if not row.fits:
+            label += f"\ndoes not fit:\n{format_bytes(row.peak_bytes)}"
+            for part in parts:
+                part[y].set_alpha(0.4)
+        colour = "black" if row.fits else _canvas.RED
+        ax.annotate(
+            label,
+            (row.step_seconds, y),
+            (4, 0),
+            textcoords="offset points",
+            va="center",
+            fontsize=9,
+            color=colour,
+        )
+    ax.set_yticks(ys, [_canvas.literal(textwrap.fill(name, 18)) for name in rows.scheme])
+    ax.set(xlim=(0, 1.25 * rows.step_seconds.max() or 1), ylim=(len(rows) + 0.1, -0.55))
+    ax.set_xlabel("Predicted time a step")
+    _canvas.in_seconds(ax.xaxis)
+    ax.locator_params(axis="x", nbins=5)
+    _canvas.set_title(ax, f"Step time on {_canvas.name_of(plan.mesh.priced_machine)}")
+    spacing = {"handlelength": 1, "handletextpad": 0.4, "columnspacing": 1}
+    ax.legend(loc="lower left", ncols=3, fontsize=8, frameon=False, **spacing)
+    return ax
+
+
+def scaling(plans: "Iterable[Plan] | pd.DataFrame", *, ax: Axes | None = None) -> Axes:
+    """Plot step time over the number of devices, against ideal scaling from the fewest.
+
+    The ideal is in proportion to a program's FLOPs over its machine's peak rate, so the batch may
+    stay the same or grow. Each size is labelled with the ideal time over its fastest plan's.
+
+    Args:
+        plans: Plans, or the rows of `rank_slices` for several sizes, joined by `pandas.concat`.
+        ax: Where to draw; by default in a new figure.
+    """
+    every = _checked_plans(plans)
+    fastest: dict[int, Plan] = {}
+    for plan in sorted(every, key=lambda x: (x.mesh.num_devices, x.cost.step_seconds)):
+        fastest.setdefault(plan.mesh.num_devices, plan)
+    sizes, seconds = list(fastest), np.array([x.cost.step_seconds for x in fastest.values()])
+    at_peak = np.array([_seconds_at_peak_rate(plan) for plan in fastest.values()])
+    ideal = seconds[0] * at_peak / at_peak[0]
+
+    ax = _canvas.canvas(ax)
+    ax.loglog(sizes, seconds, "o-", color=_canvas.BLUE, label="plan, and its share of the ideal")
+    ax.loglog(sizes, ideal, "--", color=_canvas.GREY, label="ideal scaling")
+    slower = [x for x in every if x not in fastest.values()]
+    if slower:
+        points = [x.mesh.num_devices for x in slower], [x.cost.step_seconds for x in slower]
+        ax.plot(*points, "x", color=_canvas.ORANGE, label="slower plan of that size")
+    for size, own, best in zip(sizes, seconds, ideal, strict=True):
+        ax.annotate(f"{best / own:.0%}", (size, own), (4, 6), textcoords="offset points")
+    ax.margins(0.12)
+    _canvas.in_counts(ax.xaxis, sizes)
+    _canvas.in_seconds(ax.yaxis)
+    ax.set(xlabel="Devices", ylabel="Predicted time a step")
+    smallest = fastest[sizes[0]].mesh.priced_machine
+    _canvas.set_title(ax, f"Scaling from {_canvas.name_of(smallest)}")
+    ax.grid(color=_canvas.PALE)
+    ax.legend(fontsize=9)
+    return ax
+
+
+def _checked_plans(plans: object) -> list[Plan]:
+    if isinstance(plans, pd.DataFrame) and "plan" in plans:
+        plans = plans["plan"].dropna()  # A slice on which nothing fits has none.
+    if not isinstance(plans, Iterable) or isinstance(plans, pd.DataFrame):
+        raise InvalidTypeError(
+            f"expected a list of plans or the rows of rank_slices, got a {type(plans).__name__}"
+        )
+    every = list(plans)
+    if not all(_canvas.planned_of(plan).cost.flops for plan in every):
+        raise InvalidValueError("a plan does no arithmetic, so it has no ideal time: leave it out")
+    if not every:
+        raise InvalidValueError("there is no plan to draw: give one for each size of machine")
+    return every
+
+
+def _seconds_at_peak_rate(plan: Plan) -> float:
+    """The time of the whole program's arithmetic, if it were split evenly."""
+    flops = sum(x.op.region.count * x.rule.flops for x in plan._planned.program.computes())
+    machine = plan.mesh.priced_machine
+    return flops / (machine.num_chips * machine.flops)
