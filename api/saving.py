@@ -1,12 +1,13 @@
 """A plan, together with how its function is called, as a document; and back."""
 
 from torusplan.front_ends import Source
-from torusplan.planner import envelope, plan_file
+from torusplan.planner import envelope
 from torusplan.planner.envelope import Document
 from torusplan.planner.errors import MismatchError
 from torusplan.planner.fingerprint import plan_fingerprint
 from torusplan.planner.graph.ir import Pin
 from torusplan.planner.hardware.mesh import DeviceMesh
+from torusplan.planner.plan_file import decode_planned, encode_planned
 from torusplan.planner.planned import Planned
 from torusplan.planner.tree_file import encode_tree, tree_difference
 from torusplan.reports.summary import Baseline, Summary, summary_from_data, to_data
@@ -26,7 +27,7 @@ def to_bytes(
             "pins": [[op.id, *op.pin] for op in leaves if op.pin],
             "machine_note": machine_note,
             **({"report": to_data(report)} if report else {}),
-            **plan_file.encode_planned(planned, source.listing),
+            **encode_planned(planned, source.listing),
         }
     )
 
@@ -37,7 +38,7 @@ def restore(
     """The saved plan for a program that was loaded again, its machine's note and its baselines."""
     with envelope.naming_damage():
         check_arguments(document, source)
-        planned = plan_file.decode_planned(document, source.graph, source.listing, mesh)
+        planned = decode_planned(document, source.graph, source.listing, mesh)
         for number, dims, origin in document["pins"]:  # For any new search, as for baselines.
             axes = tuple(None if x is None else tuple(x) for x in dims)
             source.graph.ops[number].pin = Pin(axes, origin)

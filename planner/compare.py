@@ -110,7 +110,7 @@ class Comparer:
         for target in targets:
             node, wanted = self.space.nodes[target[0]], [x == dims for x in self._dims(target)]
             masks[node] = np.logical_and(masks.get(node, True), wanted)
-        start = [masks[n].argmax() if n in masks else x for n, x in enumerate(self._choices)]
+        start = [int(masks[n].argmax()) if n in masks else x for n, x in enumerate(self._choices)]
         try:
             found = choose(self.space, self._terms, self.prices.only(masks), [tuple(start)])
         except InfeasibleError as error:

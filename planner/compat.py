@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 
+PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     """A jaxpr and its constants. JAX 0.10 has an open and a closed class; later ones have one."""

@@ -77,8 +77,7 @@ def _why_chosen(copied: Copied, planned: Planned, analysis: Analysis) -> str:
         return "Chosen: it fits, and its readers take their slices at no cost."
     seconds = op.region.count * planned.network.seconds("all_gather", nbytes, axes)
     return (
-        "Chosen: it fits, and is read this way. Splitting it alone would add "
-        f"{format_seconds(seconds)} of all-gathers each."
+        f"Chosen: it fits, and gathering one for its readers would take {format_seconds(seconds)}."
     )
 
 

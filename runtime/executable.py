@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from torusplan.planner.compat import PLATFORMS
 from torusplan.planner.errors import InvalidValueError
 from torusplan.planner.fingerprint import digest
 from torusplan.planner.graph.graph import Graph
@@ -23,7 +24,6 @@ from torusplan.runtime.watchdog import naming_lost_peers
 # Some CPU backends drop barriers before they merge equal ops, which undoes every recomputation
 # and every second gather.
 _CPU_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
-_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 
 class Executable:
@@ -113,8 +113,8 @@ class Executable:
         """The program from flat leaves to flat leaves, which needs no devices."""
         if isinstance(platforms, str):
             platforms = [platforms]
-        if platforms is not None and not (platforms and set(platforms) <= set(_PLATFORMS)):
-            raise InvalidValueError(f"platforms must be among {_PLATFORMS}, got {platforms!r}")
+        if platforms is not None and not (platforms and set(platforms) <= set(PLATFORMS)):
+            raise InvalidValueError(f"platforms must be among {PLATFORMS}, got {platforms!r}")
         mesh = self._mesh.abstract_mesh
         with jax.set_mesh(None):
             jitted = self._jit_on_leaves(mesh)

@@ -41,7 +41,11 @@ class Diff(Page):
     def __new__(cls, before: Summary, after: Summary) -> "Diff":
         tensors = list(_changed_tensors(before, after))
         traffic = changed_traffic(before.collectives, after.collectives)
-        sections = [_figures(before, after), _layouts(tensors), _collectives(traffic)]
+        sections = [
+            _figures(before, after),
+            _layouts(tensors, after.tensors),
+            _collectives(traffic),
+        ]
         if before.assumptions != after.assumptions:
             sections.append(_assumptions(before, after))
         data = {
@@ -120,13 +124,13 @@ def _changed_tensors(before: Summary, after: Summary) -> Iterator[Changed]:
             yield Changed(path, old.get(path), new.get(path))
 
 
-def _layouts(changed: Sequence[Changed]) -> Section:
+def _layouts(changed: Sequence[Changed], among: Iterable[Tensor]) -> Section:
     if not changed:
         return Section("Arguments and results", ["All have the same layouts."])
     cells = {x.path: (*_cells(x.before, x.after), *_cells(x.after, x.before)) for x in changed}
     rows = [
         [fold.pattern, fold.numbers, ", ".join(fold.mirrors), *cells[fold.paths[0]]]
-        for fold in fold_trees(cells)
+        for fold in fold_trees(cells, among=[x.path for x in among])
     ]
     header = ["path", "layers", "also in", "before", "each", "after", "each"]
     title = f"Arguments and results that differ ({len(changed)})"

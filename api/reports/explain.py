@@ -47,7 +47,7 @@ def answer(
             tuple(axis_names(axes, mesh) for axes in rival.dims),
             Layout(rival.dims).shard_bytes(subject.value.nbytes, mesh.shape),
             rival.peak_bytes,
-            rival.cost and figures(rival.cost, planned),
+            figures(rival.cost, planned) if rival.cost else None,
             tuple(changed_traffic(collectives, grouped(rival.collectives, mesh, {})))
             if rival.cost
             else (),

@@ -26,6 +26,11 @@ class Fold(NamedTuple):
     mirrors: tuple[str, ...]
     paths: tuple[str, ...]
 
+    @property
+    def name(self) -> str:
+        """The pattern, with its mirrors."""
+        return self.pattern + (f" + {', '.join(self.mirrors)}" if self.mirrors else "")
+
 
 def fold_layers(kinds: Mapping[str, Hashable]) -> list[Fold]:
     """Join the paths that are of one kind and differ only in numbers, keeping their order."""
@@ -35,15 +40,19 @@ def fold_layers(kinds: Mapping[str, Hashable]) -> list[Fold]:
     return [_fold(paths) for paths in groups.values()]
 
 
-def fold_trees(kinds: Mapping[str, Hashable]) -> list[Fold]:
-    """As `fold_layers`, and a row also stands for its like in each tree that mirrors its own."""
-    main, *others = _mirrored_roots(list(kinds)) or [""]
+def fold_trees(kinds: Mapping[str, Hashable], among: Iterable[str]) -> list[Fold]:
+    """As `fold_layers`, and a row also stands for its like in each tree that mirrors its own.
+
+    Which trees do is judged from all the paths that these are `among`.
+    """
+    roots = _mirrored_roots(list(among))
+    firsts: dict[Hashable, str] = {}
     twins: dict[str, dict[str, str]] = defaultdict(dict)
-    for path in kinds if others else ():
-        for root, label in zip(others, _labels(others), strict=True):
-            twin = root + path.removeprefix(main)
-            if path.startswith(main) and kinds[twin] == kinds[path]:
-                twins[path][label] = twin
+    for root, label in zip(roots, _labels(roots), strict=True):
+        for path in (path for path in kinds if path.startswith(root)):
+            first = firsts.setdefault((path.removeprefix(root), kinds[path]), path)
+            if first != path:
+                twins[first][label] = path
     hidden = {twin for found in twins.values() for twin in found.values()}
     shown = {path: (kind, *twins[path]) for path, kind in kinds.items() if path not in hidden}
     return [
@@ -83,7 +92,7 @@ def _mirrored_roots(paths: Sequence[str]) -> list[str]:
     for root, keys in below.items():
         alike[frozenset(keys)].append(root)
     # Roots that differ only in a number are layers, not mirrors.
-    mirrored = [x for x in alike.values() if len({_NUMBER.sub("", root) for root in x}) > 1]
+    mirrored = [x for x in alike.values() if 1 < len(x) == len({_NUMBER.sub("", y) for y in x})]
     roots = max(mirrored, key=lambda x: (len(x) * len(below[x[0]]), len(below[x[0]])), default=[])
     if not roots or 2 * len(roots) * len(below[roots[0]]) <= len(paths):
         return []
@@ -91,7 +100,10 @@ def _mirrored_roots(paths: Sequence[str]) -> list[str]:
 
 
 def _labels(roots: Sequence[str]) -> list[str]:
-    """The last key of each root, or all of it where that would not tell them apart."""
-    last = [root.split("/")[-2] for root in roots]
+    """The last key that tells the roots apart, or else all of each."""
+    keys = [root[:-1].split("/") for root in roots]
+    while keys and all(len(x) > 1 and x[-1] == keys[0][-1] for x in keys):
+        keys = [x[:-1] for x in keys]
+    last = [x[-1] for x in keys]
     is_clear = len(set(last)) == len(last) and not any(map(str.isdigit, last))
     return last if is_clear else [root[:-1] for root in roots]

@@ -1,7 +1,7 @@
 """Text that also shows itself as HTML in a notebook, and can be written as HTML or JSON."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from torusplan.planner.errors import InvalidValueError
@@ -36,7 +36,11 @@ class Page(str):
 
     def save(self, path: FilePath) -> None:
         """Write it to a `.html`, `.json` or `.txt` file."""
-        forms = {".html": self.to_html, ".json": self.to_json, ".txt": lambda: f"{self}\n"}
+        forms: dict[str, Callable[[], str]] = {
+            ".html": self.to_html,
+            ".json": self.to_json,
+            ".txt": lambda: f"{self}\n",
+        }
         form = forms.get(as_path(path).suffix.lower())
         if form is None:
             raise InvalidValueError(f"cannot tell what to write to {path}: end it in {[*forms]}")

@@ -10,7 +10,7 @@ from torusplan.planner.padding import padding_gains
 from torusplan.planner.planned import Planned
 from torusplan.planner.scheme import AxisUse
 from torusplan.planner.units import format_bytes
-from torusplan.reports.folding import fold_layers
+from torusplan.reports.folding import fold_trees
 from torusplan.reports.summary import Scheme
 from torusplan.reports.wording import some
 
@@ -89,10 +89,11 @@ def notes(source: Source, planned: Planned) -> Iterator[str]:
         places = some(list(lines), _MOST_LISTED)
         yield f"{name} has no sharding rule, so it runs replicated (at {places})."
     gains = {x.path: x for x in padding_gains(source.graph, planned.program, planned.network.mesh)}
-    for fold in fold_layers({x.path: (str(x.value), x[2:]) for x in gains.values()})[:_MOST_LISTED]:
+    kinds = {x.path: (str(x.value), x[2:]) for x in gains.values()}
+    for fold in fold_trees(kinds, among=source.graph.arguments)[:_MOST_LISTED]:
         gain = gains[fold.paths[0]]
         yield (
-            f"{fold.pattern} ({gain.value}) is replicated {gain.copies} times, and no layout "
+            f"{fold.name} ({gain.value}) is replicated {gain.copies} times, and no layout "
             f"divides it fully. Padding dimension {gain.dim} to {gain.length} could take it from "
             f"{format_bytes(gain.shard_bytes)} to {format_bytes(gain.padded_bytes)} per device."
         )

@@ -47,12 +47,12 @@ def _sections(summary: Summary) -> Iterator[Section]:
 
 def _facts(summary: Summary) -> Facts:
     own, limit, search = summary.predicted, summary.memory_limit_bytes, summary.search
-    memory = f"{format_bytes(own.peak_bytes)} at the peak, of {format_bytes(limit)}"
+    memory = f"{format_bytes(own.peak_bytes)} of {format_bytes(limit)}"
     communication = (
-        f"of {format_seconds(own.communication_seconds)} in all "
-        f"({format_seconds(own.ring_communication_seconds)} on flat rings)"
+        f"of {format_seconds(own.communication_seconds)}; "
+        f"{format_seconds(own.ring_communication_seconds)} on flat rings"
     )
-    flops = f"{own.model_flops:.3g} model FLOPs, of {own.flops:.3g} run"
+    flops = f"{own.model_flops:.3g} model FLOPs"
     compute = f"{format_seconds(own.compute_seconds)} of compute"
     floor = f"no plan can take under {format_seconds(search.floor_seconds)}"
     return Facts(
@@ -100,7 +100,7 @@ def _search(summary: Summary) -> Section:
 def _tensors(tensors: Sequence[Tensor]) -> Table:
     """A row per parameter, in the order of paths; the smallest go last if there are too many."""
     by_path = {x.path: x for x in tensors}
-    folds = fold_trees({x.path: (x.type, x.spec) for x in tensors})
+    folds = fold_trees({x.path: (x.type, x.spec) for x in tensors}, among=by_path)
     sizes = {x: len(x.paths) * by_path[x.paths[0]].bytes_per_device for x in folds}
     largest = set(sorted(folds, key=lambda fold: -sizes[fold])[:_MOST_TENSORS])
     rows = [
@@ -114,7 +114,7 @@ def _tensors(tensors: Sequence[Tensor]) -> Table:
         ]
         for fold in sorted(folds, key=lambda fold: fold not in largest)
     ]
-    header = ["path", "layers", "also in", "type", "split over", "all, per device"]
+    header = ["path", "layers", "also in", "type", "axes of each dimension", "per device, in all"]
     return Table(header, "cttccn", rows, _MOST_TENSORS, "plan.tensors").compact()
 
 
@@ -148,7 +148,8 @@ def _replicated(summary: Summary) -> Section:
         return Section(title, ["None takes 1% of the peak memory."])
     rows = [
         [
-            x.name + (f" (x{x.count})" if x.count > 1 else ""),
+            x.name,
+            str(x.count),
             x.type,
             f"{x.copies} over {'*'.join(x.axes)}",
             format_bytes(x.bytes_per_device),
@@ -156,8 +157,8 @@ def _replicated(summary: Summary) -> Section:
         ]
         for x in summary.replicated
     ]
-    header = ["tensor", "type", "copies", "each, per device", "reason"]
-    return Section(title, [Table(header, "cctnp", rows, _MOST_REPLICATED)])
+    header = ["tensor", "count", "type", "copies", "per device, each", "reason"]
+    return Section(title, [Table(header, "cnctnp", rows, _MOST_REPLICATED)])
 
 
 def _meshes(summary: Summary) -> Section:

@@ -138,9 +138,8 @@ def _replicated(
             inner[f"{x.op.name} at {x.op.source}", (str(x.value), x.layout)].append(x)
     kinds = {path: (str(x.value), x.layout, x.op.pin is None) for path, x in leaves.items()}
     groups = [
-        (" and ".join(filter(None, [x.pattern, ", ".join(x.mirrors)])), leaves[x.paths[0]], n, n)
-        for x in fold_trees(kinds)
-        for n in [len(x.paths)]
+        (fold.name, leaves[fold.paths[0]], len(fold.paths), len(fold.paths))
+        for fold in fold_trees(kinds, among=graph.distinct_leaves)
     ]
     groups += [
         (name, alike[0], len(alike), max(1, sum(x.value in at_peak for x in alike)))

@@ -33,6 +33,8 @@ def change_text(before: float, after: float) -> str:
     change = after / before - 1
     if change > 1:
         return f"{change + 1:.1f}x"
+    if abs(change) < 1e-5:
+        return "~0%"
     return f"{change:+.{1 if abs(change) >= 0.001 else 3}%}"
 
 

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import source_info_util
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
@@ -193,7 +192,6 @@ def _types(*_: Any, kernel: Kernel) -> list[Any]:
     return [jax.core.ShapedArray(x.shape, x.dtype) for x in kernel.types]
 
 
-source_info_util.register_exclusion(__file__)  # Reports name the caller's line.
 _apply.defvjp(_forward, _backward)
 kernel_p.def_impl(_run)
 kernel_p.def_abstract_eval(_types)

@@ -1,17 +1,15 @@
 """Reads a jaxpr into regions of ops, inlining whatever only wraps other equations."""
 
 import functools
-import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend import source_info_util
 from jax.extend.core import Literal as JaxLiteral
 from jax.sharding import NamedSharding
 
-from torusplan.planner.compat import open_jaxpr
+from torusplan.planner.compat import PLATFORMS, open_jaxpr
 from torusplan.planner.errors import InvalidTypeError
 from torusplan.planner.graph import control_flow
 from torusplan.planner.graph.builder import Builder
@@ -21,11 +19,9 @@ from torusplan.planner.graph.ir import Literal, Operand, Pin, Region, Value
 from torusplan.planner.graph.uniform import on_scalars
 from torusplan.planner.graph.user_sharding import constraint_pin, read_shard_map
 from torusplan.planner.hardware.mesh import DeviceMesh
+from torusplan.planner.places import JAX_FOLDER, user_line
 
-_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
-_LOCATION = re.compile(r"([^/\\]*?:\d+)(?::\d+)? \(")
 _REPEAT_SCOPE = "rematted_computation"
-_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 
 class Label(NamedTuple):
@@ -94,8 +90,7 @@ class Loader:
             return next((self.labels[s].source for s in reversed(scopes) if s in self.labels), "")
         key = eqn.source_info.traceback
         if key not in self._lines:  # A derivative's equations share their primal's traceback.
-            found = _LOCATION.search(source_info_util.summarize(eqn.source_info))
-            self._lines[key] = found[1] if found else ""
+            self._lines[key] = user_line(key)
         return self._lines[key]
 
     def _load(self, site: Site) -> Sequence[Operand]:
@@ -126,7 +121,7 @@ class Loader:
         jaxpr = params["call_jaxpr" if "call_jaxpr" in params else "jaxpr"]
         operands = self._constrained(site, site.operands, params.get("in_shardings"))
         # JAX traces each of its own functions once, so their lines are those of some first caller.
-        if _JAX_FOLDER in (open_jaxpr(jaxpr)[0].debug_info.func_src_info or ""):
+        if JAX_FOLDER in (open_jaxpr(jaxpr)[0].debug_info.func_src_info or ""):
             results = self.inline(site.builder, jaxpr, operands, site.source, own_lines=False)
         else:
             results = site.inline(site.builder, jaxpr, operands)
@@ -146,7 +141,7 @@ class Loader:
             return control_flow.load_cond(site)
         taken = {
             next((i for i, names in enumerate(platforms) if names is None or p in names), None)
-            for p in _PLATFORMS
+            for p in PLATFORMS
         }
         if len(taken) > 1 or None in taken:  # Only the compiler will know the platform.
             return site.builder.equation(site.eqn, site.operands, site.source)

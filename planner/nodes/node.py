@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import os
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NoReturn, TypeAlias
@@ -14,6 +13,7 @@ import numpy as np
 from torusplan.planner.errors import InvalidTypeError
 from torusplan.planner.nodes.checks import DType, Shape
 from torusplan.planner.nodes.pins import Pin
+from torusplan.planner.places import place
 
 Operand: TypeAlias = "Node | complex | np.generic"
 
@@ -24,7 +24,7 @@ def _user_source() -> str:
     frame = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__package__") == __package__:
         frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    return place(frame.f_code.co_filename, frame.f_lineno)
 
 
 def next_id() -> int:

@@ -131,3 +131,14 @@ def test_tighter_limits_cost_more_time_and_still_run():
         assert plans[-1].cost.peak_bytes <= limit
         assert plans[-1].cost.step_seconds > plans[-2].cost.step_seconds
     assert plans[-1].verify(STATE, BATCH).ok
+
+
+def test_too_long_a_program_is_refused_before_it_is_loaded():
+    def doubled(f):
+        return jax.jit(lambda x: f(f(x)))
+
+    f = jnp.sin
+    for _ in range(24):
+        f = doubled(f)
+    with pytest.raises(tp.PlanError, match=r"at most 1,000,000.*lax\.scan"):
+        tp.plan_sharding(f, jnp.ones(4), mesh=slow_mesh(2))
