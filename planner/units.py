@@ -24,6 +24,7 @@ _FLOPS = re.compile(_NUMBER + r"([kmgtpe]?)(?:(?:fl)?ops?(?:\s*/\s*s(?:ec)?)?)?"
 _TIME = re.compile(_NUMBER + r"(?:([mun]?s)(?:ecs?|econds?)?|(min)(?:ute)?s?|(h)(?:ours?)?)?")
 _COUNT_SUFFIXES = {"": 1, "k": 2**10, "m": 2**20}
 _COUNT = re.compile(r"(\d{1,3}(?:[,_\s]\d{3}){1,6}|\d{1,20})\s*([km]?)")
+_MOST_TYPED_BYTES = 2**60
 _ADVICE = "give a number of bytes, or text such as '80GiB' or '512 MB'"
 
 
@@ -44,6 +45,8 @@ def parse_bytes(value: int | float | str) -> int:
         if match is None or match[2] not in _BYTES_PER_UNIT:
             raise InvalidValueError(f"cannot read {value!r} as a positive size: {_ADVICE}")
         nbytes = int(Decimal(match[1]) * _BYTES_PER_UNIT[match[2]])
+        if nbytes > _MOST_TYPED_BYTES:
+            raise InvalidValueError(f"the size {value!r:.60} is over the limit of 1,024 PiB")
     elif isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise InvalidTypeError(f"{value!r} is not a size: {_ADVICE}")
     else:

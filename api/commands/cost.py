@@ -9,15 +9,9 @@ from torusplan.planner.hardware.machine import Machine
 from torusplan.planner.hardware.network import KINDS, Network
 from torusplan.planner.units import format_bytes, format_seconds
 
-_MOST_PAYLOAD_BYTES = 2**60
-
 
 def run(options: argparse.Namespace) -> None:
     """Print the classic report; for a machine, the default model's figures too."""
-    if options.payload > _MOST_PAYLOAD_BYTES:
-        raise InvalidValueError(
-            f"--payload is over the limit of {format_bytes(_MOST_PAYLOAD_BYTES)}"
-        )
     link = {key: x for key in ("alpha", "beta") if (x := getattr(options, key)) is not None}
     if options.machine is None:
         dims = options.dims or TorusCostModel.optimize_dimensions(options.nodes)

@@ -50,7 +50,7 @@ def _plan(parser: Parser) -> None:
 
     It needs no accelerator. Every figure is predicted.
     """
-    parser.add_argument("--machine", required=True, metavar="NAME", help=_MACHINE)
+    parser.add_argument("--machine", required=True, action="append", metavar="NAME", help=_MACHINE)
     _add_model(parser)
     add = _add_search(parser).add_argument
     add(

@@ -28,8 +28,10 @@ _MOST_MESH_AXES = 4
 
 def run(options: argparse.Namespace) -> None:
     """Plan, then write what was asked for."""
-    check_outputs(options, [options.model, options.machine])
-    machine = Machine.parse(options.machine)
+    if len(options.machine) > 1:
+        raise InvalidValueError("plan takes one --machine: for several, use `torusplan compare`")
+    check_outputs(options, [options.model, *options.machine])
+    machine = Machine.parse(options.machine[0])
     check_memory(options.memory, machine)
     mesh = _mesh(options, machine)
     pins = _pins(options.pin, mesh)

@@ -43,6 +43,8 @@ def read_keywords(data: Mapping[str, Any], keys: Collection[str]) -> dict[str, A
     """
     _check_version(data)
     check_keys(data, ("version", *keys), "a machine")
+    for key in (key for key in data if data[key] is None and key not in _OPTIONAL_KEYS):
+        raise InvalidValueError(f"{key} is null: give a value, or leave it out for the default")
     given = {key: value for key, value in data.items() if key != "version" and value is not None}
     # Only a full description, as a written file has, is taken as it stands.
     complete = given.keys() >= set(keys) - _OPTIONAL_KEYS

@@ -75,6 +75,7 @@ def test_a_chip_fills_in_the_figures_left_out(start):
         ("m.toml", "", "needs a shape"),
         ("m.toml", "# \xb5\xb5\xb5", "save it as UTF-8"),
         ("m.json", '{"shape": [2], "shape": [4]}', "twice"),
+        ("m.json", '{"shape": [2], "flops": null}', "flops is null"),
         ("m.json", "[2, 4]", "table of keys"),
         pytest.param("m.json", "[" * 10**5, "not valid JSON", id="deep"),
         pytest.param("m.json", " " * 2**21, "over 1 MiB", id="large"),
