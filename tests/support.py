@@ -1,5 +1,7 @@
 """Helpers that force splitting: at toy sizes the true optimum is to replicate everything."""
 
+from pathlib import Path
+
 import jax
 import numpy as np
 
@@ -48,3 +50,11 @@ def compiled_flops(plan):
 
 def ops_without_a_rule(plan):
     return {op.name for op, rule in plan._planned.space.analysis.rules.items() if not rule.known}
+
+
+def script_from_docs(page, title, folder):
+    """Write the block that a page shows as a file of this name."""
+    text = (Path(__file__).parents[1] / "docs" / page).read_text(encoding="utf-8")
+    script = folder / title
+    script.write_text(text.split(f'```python title="{title}"\n')[1].split("```")[0])
+    return script

@@ -1,7 +1,7 @@
 """Runs the Python examples of the README and of every page under docs/.
 
-A page's blocks run in order and share their names. One whose fence says more than `python`, as in
-`python title="needs a cluster"`, is only compiled.
+A page's blocks run in order and share their names. One with a title, as in `python title="train.py"`,
+is a file, which another test must run.
 """
 
 import re
@@ -32,6 +32,21 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(custom, "_registry", {})
     run_examples(page)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_titled_blocks_have_a_test_and_links_have_a_target(page):
+    text = page.read_text(encoding="utf-8")
+    tests = "".join(x.read_text(encoding="utf-8") for x in ROOT.glob("tests/*/test_*.py"))
+    for block in BLOCK.finditer(text):
+        assert block[1].partition("=")[2] in tests
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", BLOCK.sub("", text)):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings}
 
 
 def test_blocks_share_names_and_titled_ones_are_only_compiled(tmp_path):

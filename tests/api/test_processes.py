@@ -1,12 +1,15 @@
 """Two real processes on loopback, of two devices each. `process_jobs.py` has what they run."""
 
 import contextlib
+import re
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from support import script_from_docs
 
 JOBS = Path(__file__).with_name("process_jobs.py")
 CHECKS = ["barrier", "collectives", "training", "mismatches", "cache"]
@@ -16,6 +19,7 @@ SECONDS_TO_FAIL = 90
 
 @contextlib.contextmanager
 def running(job, folder, ranks=(0, 1)):
+    """`job` names one of `JOBS`, or is a script that takes HOST:PORT SIZE RANK."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -23,7 +27,9 @@ def running(job, folder, ranks=(0, 1)):
     try:
         for rank in ranks:
             with (folder / f"log.{rank}").open("w") as log:
-                command = [sys.executable, JOBS, job, str(rank), str(port), folder]
+                named = [JOBS, job, str(rank), str(port), folder]
+                script = [job, f"127.0.0.1:{port}", "2", str(rank)]
+                command = [sys.executable, *(named if isinstance(job, str) else script)]
                 processes.append(subprocess.Popen(command, stdout=log, stderr=log))
         yield processes
     finally:
@@ -41,6 +47,14 @@ def test_two_processes_plan_train_and_communicate(tmp_path):
         assert [process.wait(300) for process in processes] == [0, 0], logs(tmp_path)
     done = {file.name for file in tmp_path.glob("check_*")}
     assert done == {f"check_{name}.{rank}" for name in CHECKS for rank in (0, 1)}
+
+
+def test_the_manuals_script_trains(tmp_path):
+    with running(script_from_docs("multi-host.md", "train.py", tmp_path), tmp_path) as processes:
+        assert [process.wait(300) for process in processes] == [0, 0], logs(tmp_path)
+    losses = list(map(float, re.findall(r"loss ([\d.]+)", logs(tmp_path))))
+    assert losses[:3] == losses[3:]
+    assert losses[2] < losses[0]
 
 
 @pytest.mark.parametrize(

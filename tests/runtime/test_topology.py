@@ -2,11 +2,13 @@
 
 import dataclasses
 import importlib.util
+import runpy
 
 import pytest
 from jax.sharding import PartitionSpec as P
 
 import torusplan as tp
+from support import script_from_docs
 from torusplan.models import mlp
 
 HAS_COMPILER = importlib.util.find_spec("libtpu") is not None
@@ -37,3 +39,9 @@ def test_the_tpu_compiler_keeps_the_planned_collectives():
     fewer = [x for x in plan._planned.collectives if x.kind != "all_gather"]
     changed = tp.Plan(plan._source, dataclasses.replace(plan._planned, collectives=fewer), "")
     assert not changed.audit(devices, check=False).ok
+
+
+@pytest.mark.skipif(not HAS_COMPILER, reason="needs the tpu extra")
+def test_the_manuals_script_compiles(tmp_path, capsys):
+    runpy.run_path(str(script_from_docs("choosing-a-mesh.md", "for_tpu.py", tmp_path)))
+    assert "are the planned ones" in capsys.readouterr().out
