@@ -46,7 +46,7 @@ def memory_timeline(plan: Plan, *, ax: Axes | None = None) -> Axes:
         color="black",
         label=f"peak: {format_bytes(peak)}",
     )
-    in_view = limit <= 3 * peak  # Any higher, and it would flatten the rest.
+    in_view = limit <= 2 * peak  # Any higher, and it would flatten the rest.
     label = f"limit: {format_bytes(limit)}{'' if in_view else ', far above'}"
     ax.axhline(limit, color=_canvas.RED, linestyle="--", label=label)
     ax.set(xlim=(0, 1), ylim=(0, 1.35 * (limit if in_view else peak) or 1))

@@ -61,11 +61,8 @@ def torus_vs_ring(
     ax.loglog(
         xs, torus, color=_canvas.BLUE, marker=marker, label="switches" if switched else "torus"
     )
-    ax.loglog(xs, ring, "--", color=_canvas.ORANGE, marker=marker, label="flat ring")
-    for end in (0, -1):
-        ratio, top = ring[end] / torus[end], (xs[end], max(ring[end], torus[end]))
-        ax.annotate(f"{ratio:.1f} times", top, (0, 6), textcoords="offset points", ha="center")
-    ax.margins(0.09, 0.12)
+    label = f"flat ring: {ring[0] / torus[0]:.1f} to {ring[-1] / torus[-1]:.1f} times as long"
+    ax.loglog(xs, ring, "--", color=_canvas.ORANGE, marker=marker, label=label)
     if over == "payload":
         _canvas.in_bytes(ax.xaxis)
     else:
@@ -74,7 +71,7 @@ def torus_vs_ring(
     ax.set(xlabel=xlabel, ylabel="Predicted time")
     _canvas.set_title(ax, f"All-reduce {title}")
     ax.grid(color=_canvas.PALE)
-    ax.legend(loc="upper left")
+    ax.legend(fontsize=9)
     return ax
 
 
