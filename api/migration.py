@@ -44,7 +44,7 @@ def migrated(document: Document, source: Source, mesh: DeviceMesh) -> Plan | Non
         network = Network(mesh, document["cost_model"])
         overlaps = document["figures"]["hidden_price"] is not None
         terms = Terms(report.memory_limit_bytes, HIDDEN_PRICES if overlaps else ())
-        machine_note = str(document["machine_note"])
+        premises = list(map(str, document["premises"]))
     planned = choose(make_space(analyse(source.graph, network.machine.is_tpu), network), terms)
     note = (
         f"This plan was saved under JAX {then}, and JAX {now} traces its function to other ops. "
@@ -53,7 +53,7 @@ def migrated(document: Document, source: Source, mesh: DeviceMesh) -> Plan | Non
         f"{format_seconds(planned.cost.step_seconds)}."
     )
     warnings.warn(f"{note} Save it again to skip this.", stacklevel=3)
-    return Plan(source, planned, f"{machine_note} {note}")
+    return Plan(source, planned, [*premises, note])
 
 
 def _products(lines: Iterable[str]) -> Counter[str]:

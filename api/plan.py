@@ -52,10 +52,10 @@ class Plan:
         self,
         source: Source,
         planned: Planned,
-        machine_note: str,
+        premises: Sequence[str],
         baselines: tuple[Baseline, ...] | None = None,
     ) -> None:
-        self._source, self._planned, self._machine_note = source, planned, machine_note
+        self._source, self._planned, self._premises = source, planned, premises
         self._comparer, self._known_baselines = Comparer(planned), baselines
         program, mesh = planned.program, self.mesh
         self._fingerprint = functools.cache(lambda: plan_fingerprint(source.listing, program, mesh))
@@ -219,9 +219,7 @@ class Plan:
         """Write the plan as JSON, atomically, for `load_plan`; gzipped if `path` ends in `.gz`."""
         zipped = as_path(path).suffix == ".gz"
         with no_garbage_collection():
-            content = saving.to_bytes(
-                self._source, self._planned, self._machine_note, self._summary
-            )
+            content = saving.to_bytes(self._source, self._planned, self._premises, self._summary)
         write_whole(path, gzip.compress(content, 6, mtime=0) if zipped else content)
 
     def export_specs(self, path: FilePath) -> None:
@@ -301,7 +299,7 @@ class Plan:
             source = with_pins(source, pins, self.mesh)
             comparer = Comparer(self._planned, source.graph)
         with no_garbage_collection():
-            return Plan(source, comparer.within(limit_bytes), self._machine_note)
+            return Plan(source, comparer.within(limit_bytes), self._premises)
 
     def diff(self, other: "Plan") -> Diff:
         """What changes from this plan to `other`, as a string like `report`'s."""
@@ -326,7 +324,7 @@ class Plan:
         with no_garbage_collection():
             analysis = self._comparer.analysis
             return summarise(
-                self._source, self._planned, analysis, self._machine_note, self.fingerprint
+                self._source, self._planned, analysis, self._premises, self.fingerprint
             )
 
     @property

@@ -102,7 +102,7 @@ def plan_sharding(
             analysis = analyse(source.graph, network.machine.is_tpu)
             terms = Terms(limit_bytes, HIDDEN_PRICES if overlap else (), deadline, on_progress)
             search = search_meshes if chooses_mesh else plan_on
-            return Plan(source, search(analysis, network, terms), machine_note)
+            return Plan(source, search(analysis, network, terms), [machine_note])
 
     options = {
         "chooses_mesh": chooses_mesh,

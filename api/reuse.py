@@ -77,7 +77,7 @@ def solve_once(
 
 
 def _content(plan: Plan) -> bytes:
-    return saving.to_bytes(plan._source, plan._planned, plan._machine_note)
+    return saving.to_bytes(plan._source, plan._planned, plan._premises)
 
 
 def _cached(request: Request, solve: Callable[[], Plan], folder: Path) -> Plan:

@@ -1,5 +1,7 @@
 """A plan, together with how its function is called, as a document; and back."""
 
+from collections.abc import Sequence
+
 from torusplan.front_ends import Source
 from torusplan.planner import envelope
 from torusplan.planner.envelope import Document
@@ -14,7 +16,7 @@ from torusplan.reports.summary import Baseline, Summary, summary_from_data, to_d
 
 
 def to_bytes(
-    source: Source, planned: Planned, machine_note: str, report: Summary | None = None
+    source: Source, planned: Planned, premises: Sequence[str], report: Summary | None = None
 ) -> bytes:
     """The content of a saved plan. With its `report`, it can be shown without the program."""
     leaves = source.graph.leaves.values()
@@ -25,7 +27,7 @@ def to_bytes(
             "call": source.settings,
             "arguments": encode_tree(source.traced.arguments),
             "pins": [[op.id, *op.pin] for op in leaves if op.pin],
-            "machine_note": machine_note,
+            "premises": list(premises),
             **({"report": to_data(report)} if report else {}),
             **encode_planned(planned, source.listing),
         }
@@ -34,8 +36,8 @@ def to_bytes(
 
 def restore(
     document: Document, source: Source, mesh: DeviceMesh
-) -> tuple[Planned, str, tuple[Baseline, ...] | None]:
-    """The saved plan for a program that was loaded again, its machine's note and its baselines."""
+) -> tuple[Planned, list[str], tuple[Baseline, ...] | None]:
+    """The saved plan for a program that was loaded again, its premises and its baselines."""
     with envelope.naming_damage():
         check_arguments(document, source)
         planned = decode_planned(document, source.graph, source.listing, mesh)
@@ -43,7 +45,7 @@ def restore(
             axes = tuple(None if x is None else tuple(x) for x in dims)
             source.graph.ops[number].pin = Pin(axes, origin)
         report = summary_from_data(document["report"]) if "report" in document else None
-        return planned, str(document["machine_note"]), report.baselines if report else None
+        return planned, list(map(str, document["premises"])), report.baselines if report else None
 
 
 def check_arguments(document: Document, source: Source) -> None:

@@ -21,6 +21,8 @@ from torusplan.planner.errors import InvalidValueError
 from torusplan.planner.nodes import ops
 from torusplan.planner.nodes.ops import Node
 
+__all__ = ["feed", "mlp_step", "transformer_step"]
+
 
 def feed(state: Tree, batch: Tree) -> dict[str, Any]:
     """The leaves of a state and a batch, by the names of their variables."""

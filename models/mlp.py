@@ -13,6 +13,8 @@ from torusplan.models import _leaves
 from torusplan.models._leaves import Step, Tree
 from torusplan.planner.errors import InvalidValueError
 
+__all__ = ["GPT3_FFN", "TINY", "Config", "init", "shapes", "train_step"]
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:

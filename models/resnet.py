@@ -13,6 +13,8 @@ import jax.numpy as jnp
 from torusplan.models import _leaves
 from torusplan.models._leaves import Step, Tree
 
+__all__ = ["RESNET50", "RESNET152", "TINY", "Config", "init", "shapes", "train_step"]
+
 _EXPANSION = 4  # A block's output has this many times the channels of its 3x3 convolution.
 _NORM_EPS = 1e-5
 _NORM_DECAY = 0.9

@@ -13,9 +13,29 @@ import jax
 import jax.numpy as jnp
 
 from torusplan.models import _arrays, _decoder, _huggingface, _leaves
-from torusplan.models._config import Config as Config
+from torusplan.models._config import Config
 from torusplan.models._leaves import Step, Tree
 from torusplan.planner.errors import InvalidValueError
+
+__all__ = [
+    "GPT3_175B",
+    "LLAMA3_8B",
+    "LLAMA3_70B",
+    "LLAMA3_405B",
+    "MIXTRAL_8X7B",
+    "TINY",
+    "TINY_GPT3",
+    "TINY_MIXTRAL",
+    "Config",
+    "decode_step",
+    "from_huggingface",
+    "inference_init",
+    "inference_shapes",
+    "init",
+    "prefill_step",
+    "shapes",
+    "train_step",
+]
 
 _InferenceStep = Callable[[Tree, Tree, jax.Array], tuple[Tree, jax.Array]]
 

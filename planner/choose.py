@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from torusplan.planner.assemble import assemble
 from torusplan.planner.errors import InfeasibleError
 from torusplan.planner.estimate import buffers_at_peak, estimate
-from torusplan.planner.graph.ir import Op
 from torusplan.planner.planned import Planned, SolverSummary
 from torusplan.planner.search.baselines import Baselines, Choices
 from torusplan.planner.search.pricing import Prices, price_space
@@ -157,7 +156,7 @@ def _nothing_fits(least: Planned, search: Solution) -> InfeasibleError:
         verdict = f"the search {cause}, with no proof that there is none, before a plan fitted"
     largest = "".join(
         f"\n  {format_bytes(x.layout.shard_bytes(x.value.nbytes, shape)):>11}"
-        f"  {x.value}  {_origin(x.value.producer)}"
+        f"  {x.value}  {x.value.producer.description}"
         for x in buffers_at_peak(least.program)[:5]
     )
     return InfeasibleError(
@@ -168,8 +167,3 @@ def _nothing_fits(least: Planned, search: Solution) -> InfeasibleError:
         peak,
         limit,
     )
-
-
-def _origin(op: Op) -> str:
-    is_leaf = op.name == "argument" and op.region.control is None
-    return op.source if is_leaf else f"{op.name} at {op.source}"

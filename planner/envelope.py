@@ -79,8 +79,8 @@ def checked(data: dict[str, Any]) -> Document:
 def check_version(data: Document, newest: int) -> None:
     """Refuse a format version that this release does not read."""
     version = data.get("version")
-    if type(version) is not int or not 1 <= version <= newest:
-        newer = type(version) is int and version > newest
+    if version not in range(1, newest + 1):
+        newer = isinstance(version, int | float) and version > newest
         raise InvalidValueError(
             f"its format version is {version!r}, but this torusplan reads up to version {newest}"
             + (": the file is newer, so upgrade torusplan" if newer else f". {AGAIN}")
@@ -100,7 +100,7 @@ def naming_damage() -> Iterator[None]:
         TypeError,
         ValueError,
         AttributeError,
-        cattrs.ForbiddenExtraKeysError,
+        cattrs.errors.CattrsError,
     ) as e:
         raise InvalidValueError(f"it is damaged ({type(e).__name__}: {e}). {AGAIN}") from e
 

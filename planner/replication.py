@@ -62,9 +62,9 @@ def why_copied(copied: Copied, planned: Planned, analysis: Analysis) -> str:
     uses = analysis.graph.uses[value] if op.results else []
     for other in (value.producer, *(use.op for use in uses)):
         if not analysis.rules[other].known:
-            return f"{_named(other)} has no sharding rule."
+            return f"The {other.description} has no sharding rule."
     if not value.producer.port and not _can_split(value, axes, planned, analysis):
-        return f"{_named(value.producer)} cannot be split further."
+        return f"The {value.producer.description} cannot be split further."
     if not op.results:
         return "Chosen: it fits, and splitting it would save no time."
     return _why_chosen(copied, planned, analysis)
@@ -88,7 +88,3 @@ def _can_split(value: Value, axes: Axes, planned: Planned, analysis: Analysis) -
     own = [factor for dim in factors.results[op.results.index(value)] for factor in dim]
     left = [factors.sizes[x] // group_size(given[x] if given else (), shape) for x in own]
     return any(size % shape[axis] == 0 for size in left for axis in axes)
-
-
-def _named(op: Op) -> str:
-    return f"The {op.params.get('kernel', op.name)} at {op.source}"

@@ -42,12 +42,13 @@ def axis_uses(
     products = {x: i for x in working if (i := _weight_position(x, from_state)) is not None}
     operands = (x.op.operands[i] for x, i in products.items())
     weights = {arguments[forms[x]] for x in operands if isinstance(x, Value) and x in forms}
-    moments = [x for x in state if x not in weights and x.port and x.port.results]
+    shapes = {op.tensor.shape for op in weights}
+    moments = [op for op in state if op not in weights and op.tensor.shape in shapes]
 
     uses = {}
     for axis in real_axes(mesh_shape):
         weights_split = _share_split(weights, axis, program)
-        is_zero = bool(weights) and _share_split(moments, axis, program) > 0.5
+        is_zero = _share_split(moments, axis, program) > 0.5
         data = FSDP if weights_split >= 0.5 else ZERO if is_zero else DATA
         flops: Counter[str] = Counter()
         for compute in products or working:

@@ -16,7 +16,6 @@ from torusplan.planner.graph.kernel import kernel
 _IMAGES_PER_DEVICE = 32
 _QUERY_BLOCK = 512
 _MOST_EXAMPLES = 2**24
-_MOST_PAIRS = 10**16
 _DONATED = {"donate_argnums": 0}
 _UNUSED_IN_MODE = {"train": (), "prefill": ("checkpoint",), "decode": ("checkpoint", "attention")}
 
@@ -75,7 +74,6 @@ def _transformer(
     )
     batch, length = config.batch_size, config.length
     new_tokens = 1 if mode == "decode" else length
-    _check_quadratic(config, new_tokens)
     step: Any
     args: tuple[Any, ...]
     if mode == "train":
@@ -95,18 +93,6 @@ def _transformer(
     return Model(step, args, _DONATED, settings, notes, batch * new_tokens)
 
 
-def _check_quadratic(config: transformer.Config, new_tokens: int) -> None:
-    """Sizes within their own limits can still multiply to more bytes than 64 bits count."""
-    score_rows = 0 if config.attention else config.num_heads
-    routing_rows = config.experts_per_token if config.num_experts else 0
-    pairs = config.num_layers * config.batch_size * new_tokens * config.length
-    if (count := pairs * (score_rows + routing_rows)) > _MOST_PAIRS:
-        raise InvalidValueError(
-            f"attention's scores and the experts' masks would have {count:.1e} elements, but the "
-            f"limit is {_MOST_PAIRS:.0e}: use a smaller --length or --batch"
-        )
-
-
 def _assumptions(config: transformer.Config, mode: str) -> Iterator[str]:
     if mode == "train":
         yield f"{config.dtype} compute"
@@ -114,8 +100,11 @@ def _assumptions(config: transformer.Config, mode: str) -> Iterator[str]:
         yield "each layer checkpointed" if config.checkpoint else "no checkpointing"
     else:
         yield f"{config.dtype} weights, cache and compute"
-    yield "fused attention" if config.attention else "plain attention, which stores its scores"
     yield "layers scanned" if config.scan else "layers unrolled"
+    if config.attention:
+        yield "fused attention (if this model is run, a slower and larger stand-in takes its place)"
+    else:
+        yield "plain attention, which stores its scores"
     if config.num_experts:
         yield (
             f"{config.experts_per_token} of {config.num_experts} experts a token, each with slots "

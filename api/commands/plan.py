@@ -124,7 +124,7 @@ def _pins(given: list[tuple[str, Dims]], mesh: DeviceMesh | None) -> dict[str, P
 
 def _with_notes(plan: Plan, model: Model) -> Plan:
     """The plan, with what was assumed of the model in its reports and its file."""
-    return Plan(plan._source, plan._planned, " ".join(model.notes))
+    return Plan(plan._source, plan._planned, model.notes)
 
 
 def _with_advice(error: InfeasibleError, model: Model) -> InfeasibleError:

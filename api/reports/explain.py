@@ -79,7 +79,7 @@ def answer(
 def _subject(tensor: str | Node, source: Source, planned: Planned) -> _Subject:
     if not isinstance(tensor, str):
         op, value = source.find(tensor)
-        name = getattr(tensor, "name", None) or f"The {op.name} at {op.source}"
+        name = getattr(tensor, "name", None) or f"The {value.producer.description}"
         target = (op, op.results.index(value) if op.results else 0)
         return _Subject(name, [target], value, planned.program.layout(op, value))
     found = {path: source.find(path) for path in leaves_matching(source.graph, tensor)}

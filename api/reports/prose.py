@@ -1,7 +1,7 @@
 """The sentences of a report: what scheme a plan is, what was assumed, and what to look at."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from torusplan.front_ends import Source
 from torusplan.planner import scheme
@@ -56,16 +56,15 @@ def _use_text(use: AxisUse) -> str:
     return f"{'; '.join(parts)}.{stored}"
 
 
-def assumptions(source: Source, planned: Planned, machine_note: str) -> Iterator[str]:
-    """What the predictions rest on."""
+def assumptions(source: Source, planned: Planned, premises: Sequence[str]) -> Iterator[str]:
+    """What the predictions rest on. `premises` say where the machine and the model came from."""
     machine, controls = planned.network.machine, list(source.graph.root.controls())
     overlap = "may run beside independent compute" if planned.overlaps else "and compute are added"
+    yield from premises
     yield (
         f"Nothing was run: the {planned.network.cost_model} model predicts every time. "
         f"Collectives {overlap}, and matrix products reach {machine.matmul_efficiency:.0%} of peak."
     )
-    if machine_note:
-        yield machine_note
     if source.ties:
         pairs = Counter(_common_roots(*tie) for tie in source.ties.items())
         ties = [f"{a} as {b}" + (f" ({n} leaves)" if n > 1 else "") for (a, b), n in pairs.items()]

@@ -1,7 +1,8 @@
 """Gathers a report's figures from a plan."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Literal
 
 from torusplan.front_ends import Source
 from torusplan.planner.estimate import Collective, Cost, buffers_at_peak
@@ -34,7 +35,7 @@ def summarise(
     source: Source,
     planned: Planned,
     analysis: Analysis,
-    machine_note: str,
+    premises: Sequence[str],
     fingerprint: str,
 ) -> Summary:
     """Everything that a report says but for the baselines, which take solving."""
@@ -50,7 +51,7 @@ def summarise(
         baselines=(),
         scheme=prose.describe_scheme(axis_uses(planned.program, analysis, mesh.shape, forms), mesh),
         search=Search(float(solver.gap), solver.restrictions, solver.timed_out, floor_seconds),
-        assumptions=tuple(prose.assumptions(source, planned, machine_note)),
+        assumptions=tuple(prose.assumptions(source, planned, premises)),
         notes=tuple(prose.notes(source, planned)),
         tensors=tuple(_tensors(planned)),
         collectives=grouped(planned.collectives, mesh, subjects(analysis, forms)),
@@ -119,7 +120,8 @@ def _tensors(planned: Planned) -> Iterator[Tensor]:
         value, layout = op.tensor, planned.program.layout(op, op.tensor)
         spec = tuple(axis_names(axes, mesh) for axes in layout.dims)
         nbytes = layout.shard_bytes(value.nbytes, mesh.shape)
-        yield Tensor(path, op.name, str(value.dtype), value.shape, spec, nbytes)
+        role: Literal["argument", "result"] = "argument" if op.results else "result"
+        yield Tensor(path, role, str(value.dtype), value.shape, spec, nbytes)
 
 
 def _replicated(
@@ -135,7 +137,7 @@ def _replicated(
         if x.op in paths:
             leaves[paths[x.op]] = x
         elif x.value not in forms:  # A gathered weight is a collective's, and is listed there.
-            inner[f"{x.op.name} at {x.op.source}", (str(x.value), x.layout)].append(x)
+            inner[x.op.description, (str(x.value), x.layout)].append(x)
     kinds = {path: (str(x.value), x.layout, x.op.pin is None) for path, x in leaves.items()}
     groups = [
         (fold.name, leaves[fold.paths[0]], len(fold.paths), len(fold.paths))

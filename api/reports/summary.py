@@ -5,7 +5,7 @@ Saved plans hold one, so a field that is added later needs a default.
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import cattrs
 
@@ -61,7 +61,7 @@ class Tensor:
     """A leaf of the arguments, or one of the results that is not state."""
 
     path: str
-    role: str
+    role: Literal["argument", "result"]
     dtype: str
     shape: tuple[int, ...]
     spec: Spec
@@ -140,8 +140,15 @@ def _finite(value: Any, _: Any) -> float:
     return float(value)
 
 
+def _text(value: Any, _: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{value!r:.60} is not text")
+    return value
+
+
 _converter = cattrs.Converter(detailed_validation=False)
 _converter.register_structure_hook(float, _finite)
+_converter.register_structure_hook(str, _text)
 
 
 def to_data(record: object) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from torusplan.planner.graph.ir import Op, Port, Region, Role, Use, Value
 from torusplan.planner.graph.loader import Label, Loader
 from torusplan.planner.graph.opaque_uses import trim_shard_maps, zero_unread_operands
 from torusplan.planner.graph.simplify import regenerate_per_use, remove_dead_ops
-from torusplan.planner.graph.size import check_size
+from torusplan.planner.graph.size import check_bytes, check_length
 from torusplan.planner.graph.tracing import Traced
 from torusplan.planner.hardware.mesh import DeviceMesh
 
@@ -71,7 +71,7 @@ def build_graph(
     traced: Traced, mesh: DeviceMesh, while_trips: int, labels: Mapping[str, Label]
 ) -> Graph:
     """Load a traced function, simplify it and put it into networkx."""
-    check_size(traced.jaxpr)
+    check_length(traced.jaxpr)
     builder, loader = Builder(Region()), Loader(mesh, while_trips, labels)
     inputs = [
         builder.argument(Port(Role.INPUT, leaf.shape), leaf, path)
@@ -87,6 +87,7 @@ def build_graph(
     while zero_unread_operands(builder.region):
         remove_dead_ops(builder.region)
     regenerate_per_use(builder.region)
+    check_bytes(builder.region)
     dag = _to_networkx(builder.region)
     return Graph(
         dag,

@@ -98,6 +98,17 @@ class Op:
         return ((i, x) for i, x in enumerate(self.operands) if isinstance(x, Value))
 
     @property
+    def description(self) -> str:
+        """What a user would call it: the path of a leaf, or else as in `scan at model.py:12`."""
+        control = self.region.control
+        if self.name == "leave" and self.port:
+            control = self.port.results[0].region.control
+        if self.port and control is None:
+            return self.source
+        name = control.kind if self.port and control else self.params.get("kernel", self.name)
+        return f"{name} at {self.source}"
+
+    @property
     def tensor(self) -> Value:
         """The tensor that a boundary op carries."""
         return self.results[0] if self.results else next(self.values())[1]

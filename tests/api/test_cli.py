@@ -179,7 +179,7 @@ def test_what_does_not_fit_is_exit_3_or_a_row(run):
                 ("llama3-8b --mode decode --no-checkpoint", "--no-checkpoint does not apply"),
                 ("llama3-8b --mode trian", "Did you mean 'train'"),
                 ("llama3-8b --batch 4M", "counts sequences, not tokens"),
-                ("llama3-405b --batch 64 --length 4M --attention plain", "smaller --length"),
+                ("llama3-405b --batch 64 --length 4M --attention plain", "smaller batch or length"),
                 ("mlp --memory 1e400GB", "over the limit"),
                 ("mlp --memory 80", '"80 GiB"'),
                 ("mlp --pin batch=dta", "Did you mean 'data'"),

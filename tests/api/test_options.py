@@ -142,3 +142,11 @@ def test_too_long_a_program_is_refused_before_it_is_loaded():
         f = doubled(f)
     with pytest.raises(tp.PlanError, match=r"at most 1,000,000.*lax\.scan"):
         tp.plan_sharding(f, jnp.ones(4), mesh=slow_mesh(2))
+
+
+def test_arrays_too_large_to_count_are_refused():
+    x = jax.ShapeDtypeStruct((2**31,), "float32")
+    with pytest.raises(
+        tp.PlanError, match=r"limit is 1024\.00 PiB.*float32\[2147483648,2147483648\]"
+    ):
+        tp.plan_sharding(lambda x: jnp.outer(x, x), x, mesh=MESH)

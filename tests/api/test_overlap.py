@@ -39,7 +39,7 @@ def test_every_gather_but_the_first_is_prefetched():
     plan = gathering(rows=16384)
     assert list(plan.collectives.kind) == ["all_gather"] * 6
     assert plan.cost.exposed_seconds == pytest.approx(plan.collectives.seconds[0])
-    assert "exposed" in plan.report()
+    assert "Exposed communication" in plan.report()
 
 
 def test_short_compute_hides_only_its_own_length():

@@ -224,6 +224,7 @@ def test_bad_files_and_suffixes_are_refused(plan, tmp_path):
         (text.replace('"version": 1', '"version": 2'), "upgrade"),
         (text.replace('"gap"', '"gaps"'), "damaged"),
         (text.replace('"gap": 0.0', '"gap": NaN'), "not a finite number"),
+        (text.replace('"role": "result"', '"role": "other"'), "damaged"),
         ("[1]", "not a saved plan"),
     ]:
         file.write_text(content)
