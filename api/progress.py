@@ -5,6 +5,8 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 
+from tqdm import tqdm
+
 _DELAY_SECONDS = 2
 
 
@@ -16,11 +18,9 @@ def status(text: str) -> None:
 @contextlib.contextmanager
 def progress_bar(show: bool | None) -> Iterator[Callable[[float, float, float], None]]:
     """A callback for `solve`. With `show=None`, only a terminal or a notebook gets the bar."""
-    from tqdm.auto import tqdm  # Here, since it warns on import in a notebook without widgets.
-
     with tqdm(
         total=1.0,
-        disable=None if show is None else not show,
+        disable=not (sys.stderr.isatty() or "ipykernel" in sys.modules if show is None else show),
         delay=0 if show else _DELAY_SECONDS,
         leave=False,
         bar_format="Solving {bar} {elapsed} {desc}",

@@ -26,7 +26,6 @@ def executed(path: Path) -> nbformat.NotebookNode:
         client = NotebookClient(notebook, kernel, record_timing=False, coalesce_streams=True)
         # A backend chosen for scripts would leave the pictures out.
         env = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
-        env["PYTHONWARNINGS"] = "ignore:IProgress not found"  # From tqdm, without ipywidgets.
         client.execute(cwd=folder, env=env, cleanup_kc=True)
     notebook.metadata.language_info = {"name": "python"}
     return notebook

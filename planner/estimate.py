@@ -58,6 +58,7 @@ class Collective:
         seconds: For all of those runs, on the torus; `ring_seconds` is on a flat ring.
         pairs: A permute's sources and targets, as indices over `sorted(axes)`.
         charged: False in a `cond` branch other than the slowest.
+        rewritten: Whether the compiler makes it an all-reduce, which is what is priced.
         op: The number of the op that makes its tensor, or that it is inside.
     """
 
@@ -72,6 +73,7 @@ class Collective:
     tensor: str
     pairs: tuple[tuple[int, int], ...] = ()
     charged: bool = True
+    rewritten: bool = False
     op: int = 0
 
 
@@ -191,6 +193,7 @@ def _of_move(move: Move, network: Network, count: int) -> Collective:
         move.source,
         str(value),
         tuple(pairs),
+        rewritten=price[0] != step.kind,
         op=value.producer.id,
     )
 

@@ -11,7 +11,6 @@ from matplotlib.collections import LineCollection
 
 from torusplan.plan import Plan
 from torusplan.planner.errors import InvalidValueError
-from torusplan.planner.estimate import Collective
 from torusplan.planner.hardware.machine import Machine
 from torusplan.planner.hardware.mesh import physical_names
 from torusplan.planner.hardware.network import Network
@@ -98,7 +97,7 @@ def _step_bytes(planned: Planned) -> tuple[Loads, float]:
     sent = collections.Counter()
     for x in planned.collectives:
         if x.charged:
-            sent[_compiled_kind(x, network), x.axes, x.pairs] += x.count * x.nbytes
+            sent["all_reduce" if x.rewritten else x.kind, x.axes, x.pairs] += x.count * x.nbytes
     shape = network.machine.shape
     total, averaged = np.zeros((len(shape), 2, *shape)), 0.0
     for collective, nbytes in sent.items():
@@ -106,14 +105,6 @@ def _step_bytes(planned: Planned) -> tuple[Loads, float]:
         total += nbytes * traffic.buffers
         averaged += nbytes * traffic.buffers.sum() * traffic.averaged
     return total, averaged and averaged / total.sum()
-
-
-def _compiled_kind(collective: Collective, network: Network) -> str:
-    """A reduce-scatter that the compiler makes an all-reduce is known by its price."""
-    if collective.kind != "reduce_scatter":
-        return collective.kind
-    kept = collective.count * network.seconds(collective.kind, collective.nbytes, collective.axes)
-    return collective.kind if math.isclose(collective.seconds, kept) else "all_reduce"
 
 
 def _ways(machine: Machine) -> tuple[list[int], dict[int, _Way]]:

@@ -8,8 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 
 from torusplan.plan import Plan
-from torusplan.planner.errors import InvalidTypeError
-from torusplan.planner.graph.ir import Op, Value
+from torusplan.planner.graph.ir import Value
 from torusplan.planner.hardware.mesh import DeviceMesh
 from torusplan.planner.layout import Layout, group_size
 from torusplan.planner.nodes.node import Node
@@ -30,8 +29,9 @@ def shards(plan: Plan, tensor: Node | str, *, ax: Axes | None = None) -> Axes:
         tensor: A node, or the path of an argument or result leaf, as for `plan.spec`.
         ax: Where to draw; by default in a new figure.
     """
-    value, layout = _laid_out(plan, tensor)
-    mesh = plan.mesh
+    program = _canvas.planned_of(plan).program
+    op, value = plan._source.find(tensor)
+    layout, mesh = program.layout(op, value), plan.mesh
     coords, number = np.indices(mesh.shape), np.zeros(mesh.shape, int)
     for axis in layout.split_axes:
         number = number * mesh.shape[axis] + coords[axis]
@@ -56,20 +56,6 @@ def shards(plan: Plan, tensor: Node | str, *, ax: Axes | None = None) -> Axes:
     name = tensor if isinstance(tensor, str) else getattr(tensor, "name", tensor.kind)
     _canvas.set_title(ax, f"{_canvas.clipped(name, 60)}: {value}", *_summary(value, layout, mesh))
     return ax
-
-
-def _laid_out(plan: Plan, tensor: Node | str) -> tuple[Value, Layout]:
-    planned = _canvas.planned_of(plan)
-    if not isinstance(tensor, Node | str):
-        raise InvalidTypeError(
-            f"tensor must be a node or a path from plan.tensors, got a {type(tensor).__name__}"
-        )
-    plan.spec(tensor)  # It names the nearest paths to one that is wrong.
-    leaves = {**planned.graph.results, **planned.graph.arguments}
-    found = leaves[tensor] if isinstance(tensor, str) else plan._source.nodes[tensor]
-    op, value = (found, found.tensor) if isinstance(found, Op) else (found.producer, found)
-    assert isinstance(value, Value)
-    return value, planned.program.layout(op, value)
 
 
 def _elongation(shape: tuple[int, ...], cut: int) -> tuple[float, int]:
