@@ -303,7 +303,7 @@ def test_a_users_names_are_not_read_as_mathematics():
     "draw, message",
     [
         (lambda plan: plots.shards(plan, "batch/xx"), "batch/x"),
-        (lambda plan: plots.shards(plan, np.ones(3)), "a node or a path"),
+        (lambda plan: plots.shards(plan, np.ones(3)), "a path or a node"),
         (lambda plan: plots.frontier(plan, "8GiB"), "must be a list"),
         (lambda plan: plots.frontier(plan, []), "is empty"),
         (lambda plan: plots.scaling([]), "no plan to draw"),

@@ -29,7 +29,7 @@ def facts():
 
 def signature(path, thing):
     yield path
-    if inspect.isroutine(thing) or inspect.isclass(thing):
+    if callable(thing):
         for place, x in enumerate(inspect.signature(thing).parameters.values()):
             where = "keyword" if x.kind in (x.KEYWORD_ONLY, x.VAR_KEYWORD) else place
             yield f"{path}({x.replace(annotation=x.empty)}) {where}"
