@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding
 from torusplan import saving, tables
 from torusplan.front_ends import Source, no_garbage_collection, with_pins
 from torusplan.planner.compare import Comparer
-from torusplan.planner.errors import InvalidTypeError, InvalidValueError, MismatchError
+from torusplan.planner.errors import InvalidTypeError, MismatchError
 from torusplan.planner.estimate import Cost
 from torusplan.planner.files import FilePath, as_path, write_whole
 from torusplan.planner.fingerprint import plan_fingerprint
@@ -31,12 +31,12 @@ from torusplan.reports.explanation import Explanation
 from torusplan.reports.report import Report
 from torusplan.reports.summarise import figures, summarise
 from torusplan.reports.summary import Baseline, Summary
+from torusplan.runner import Runner
 from torusplan.runtime.audit import Audit, audit
 from torusplan.runtime.executable import Executable
 from torusplan.runtime.export import specs_text
-from torusplan.runtime.profile import Profile, measure
-from torusplan.runtime.reference import unplanned
-from torusplan.runtime.verify import Verification, compare, default_tolerance
+from torusplan.runtime.profile import Profile
+from torusplan.runtime.verify import Verification
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -62,6 +62,7 @@ class Plan:
         self._executable = Executable(
             source.traced, source.graph, program, mesh, source.donate_argnums, self._fingerprint
         )
+        self._runner = Runner(source, self._executable)
 
     @property
     def fingerprint(self) -> str:
@@ -149,7 +150,7 @@ class Plan:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run on the devices. The first call compiles; no later one does."""
-        return self._executable(*self._arguments(args, kwargs))
+        return self._runner.call(args, kwargs)
 
     def stablehlo(self) -> str:
         """The program with its shardings and collectives, as text. It needs no devices."""
@@ -165,42 +166,11 @@ class Plan:
         Raises:
             PlanError: A result differs.
         """
-        executable, traced = self._executable, self._source.traced
-        leaves = executable.placer.checked(*self._arguments(args, kwargs))
-        executable.peers.meet("plan.verify")
-        executable.placer.check_alike(leaves, range(len(leaves)))
-        results = executable.compiled(*map(executable.placer.put, range(len(leaves)), leaves))
-        dtypes = {value.dtype for op in self._source.graph.ops for value in op.results}
-        outcome = compare(
-            dict(zip(traced.results.leaves, results, strict=True)),
-            unplanned(traced, executable.jax_mesh),
-            leaves,
-            default_tolerance(dtypes),
-        )
-        if not outcome.ok:
-            raise MismatchError(str(outcome))
-        return outcome
+        return self._runner.verify(args, kwargs)
 
     def profile(self, /, *args: Any, steps: int = 10, **kwargs: Any) -> Profile:
         """Measure `steps` calls and the copies to and from the host, consuming no argument."""
-        executable, steps = self._executable, checked_count(steps, "steps")
-        executable.peers.agree("plan.profile", {"steps": steps}, "give each the same")
-        variables = self._source.variables or ()
-        earlier = [len(x.transfers) for x in variables]
-        leaves = executable.placer.checked(*self._arguments(args, kwargs))
-        synced = {
-            x.name: t for x, n in zip(variables, earlier, strict=True) for t in x.transfers[n:]
-        }
-        fetched = set(executable.result_paths).difference(self._source.ties.values())
-        samples, compile_seconds, transfers = measure(executable, leaves, fetched, steps)
-        return Profile(
-            self.cost.step_seconds,
-            samples,
-            compile_seconds,
-            synced | transfers,
-            ran_on=executable.jax_mesh.devices.flat[0].device_kind,
-            priced_on=self.mesh.priced_machine.name,
-        )
+        return self._runner.profile(args, kwargs, steps, self._planned)
 
     def audit(self, devices: Iterable[Any] | None = None, *, check: bool = True) -> Audit:
         """Compare the planned collectives and memory with the compiled program's.
@@ -340,27 +310,3 @@ class Plan:
 
     def _like_arguments(self, leaves: Iterable[Any]) -> tuple[Any, ...]:
         return tuple(self._source.traced.arguments.rebuild(leaves, keep_static=False)[0])
-
-    def _arguments(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[Sequence[Any], Mapping[str, Any]]:
-        """A call's arguments, with the variables of a graph of nodes put in order."""
-        variables = self._source.variables
-        if variables is None:
-            return args, kwargs
-        names = [variable.name for variable in variables]
-        unknown = sorted(set(kwargs).difference(names))
-        missing = [x.name for x in variables if x.name not in kwargs and not x.has_data]
-        if args or unknown or missing:
-            problem = (
-                f"has no variable named {unknown}" if unknown else f"has no data for {missing}"
-            )
-            raise InvalidValueError(
-                f"the plan {'takes no positional arguments' if args else problem}: feed its "
-                f"variables {names} by name, as in plan(x=...), or give them data with set_data"
-            )
-        _ = self._executable.peers  # They compare plans before any data moves between them.
-        return [
-            kwargs[x.name] if x.name in kwargs else x.sync_device(sharding)
-            for x, sharding in zip(variables, self._executable.placer.shardings, strict=True)
-        ], {}
