@@ -56,8 +56,12 @@ def measure(name: str, stage: str) -> dict[str, float]:
         options = {"donate_argnums": 0, "memory_limit": case.memory_limit}
         plan = plan_sharding(step, *shapes, mesh=mesh or case.machine, **options)
         figures = {"gap": plan.solver.gap, "device_gib": plan.cost.peak_bytes / 2**30}
-    peak_gib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    return {"seconds": time.process_time() - start, "peak_gib": peak_gib, **figures}
+    figures["peak_gib"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    figures["seconds"] = time.process_time() - start
+    if stage == "plan":
+        figures["report_lines"] = len(plan.report().splitlines())
+        figures["report_seconds"] = time.process_time() - start - figures["seconds"]
+    return figures
 
 
 def main() -> None:
@@ -79,7 +83,9 @@ def main() -> None:
         print(
             f"{name}: traced in {trace['seconds']:.1f} s, planned in {plan['seconds']:.1f} s "
             f"({plan['seconds'] / trace['seconds']:.1f} times) and {plan['peak_gib']:.2f} GiB; "
-            f"gap {plan['gap']:.2%}, predicted {plan['device_gib']:.1f} GiB a device",
+            f"gap {plan['gap']:.2%}, predicted {plan['device_gib']:.1f} GiB a device; "
+            f"a report of {plan['report_lines']} lines in "
+            f"{plan['report_seconds'] / plan['seconds']:.2f} of the time of planning",
             flush=True,
         )
 

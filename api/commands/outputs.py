@@ -4,11 +4,12 @@ import argparse
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Protocol
 
 from torusplan.planner.errors import InvalidValueError
 from torusplan.planner.files import as_path, write_whole
 from torusplan.progress import status
+from torusplan.reports.as_text import aligned
+from torusplan.reports.page import Page
 
 STDOUT = "-"
 
@@ -20,16 +21,6 @@ _WRITES = {
     "html": ("a web page", (".json", ".gz", *_OTHER_FORMATS)),
     "json": ("plain JSON", (".gz", *_PAGES, *_OTHER_FORMATS)),
 }
-
-
-class Document(Protocol):
-    """A report or a diff, whose `str` is its text."""
-
-    def to_html(self) -> str:
-        """A whole page."""
-
-    def to_json(self) -> str:
-        """The same as data."""
 
 
 def check_outputs(options: argparse.Namespace, inputs: Iterable[str]) -> None:
@@ -66,11 +57,11 @@ def _why_unwritable(name: str, file: Path) -> str | None:
     return None if os.access(file, os.W_OK) else "it is read-only"
 
 
-def deliver(document: Document, options: argparse.Namespace) -> None:
+def deliver(page: Page, options: argparse.Namespace) -> None:
     """Write the files that were asked for, and print the text or the JSON."""
     if options.html:
-        write(options.html, document.to_html())
-    finish(str(document), document.to_json() if options.json else "", options)
+        write(options.html, page.to_html())
+    finish(page, page.to_json() if options.json else "", options)
 
 
 def finish(text: str, as_json: str, options: argparse.Namespace) -> None:
@@ -88,9 +79,5 @@ def write(path: str, text: str) -> None:
 
 def table(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> str:
     """Rows in columns, aligned to the right unless their number is in `left`."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    aligns = ["<" if column in left else ">" for column in range(len(widths))]
-    return "\n".join(
-        "  ".join(f"{x:{a}{w}}" for x, a, w in zip(row, aligns, widths, strict=True)).rstrip()
-        for row in rows
-    )
+    styles = "".join("t" if column in left else "n" for column in range(len(rows[0])))
+    return "\n".join(aligned(rows, styles, indent=""))

@@ -18,7 +18,7 @@ def as_text(document: Document) -> str:
 
 def _lines(block: str | Facts | Table | Bullets) -> Iterator[str]:
     if isinstance(block, Facts):
-        yield from _aligned(block.facts, "ttt")
+        yield from aligned(block.facts, "ttt")
     elif isinstance(block, Bullets):
         yield from (_wrapped(item, "  - ") for item in block.items)
     elif isinstance(block, Table):
@@ -30,7 +30,7 @@ def _lines(block: str | Facts | Table | Bullets) -> Iterator[str]:
 def _table(table: Table) -> Iterator[str]:
     """Prose goes on a line of its own, below its row."""
     rows, styles = table.rows[: table.shown], table.styles.rstrip("p")
-    lines = _aligned([row[: len(styles)] for row in (table.header, *rows)], styles)
+    lines = aligned([row[: len(styles)] for row in (table.header, *rows)], styles)
     yield lines[0]
     for line, row in zip(lines[1:], rows, strict=True):
         yield line
@@ -39,13 +39,14 @@ def _table(table: Table) -> Iterator[str]:
         yield f"  and {hidden} more: see {table.rest}"
 
 
-def _aligned(rows: Sequence[Sequence[str]], styles: str) -> list[str]:
+def aligned(rows: Sequence[Sequence[str]], styles: str, indent: str = "  ") -> list[str]:
+    """A line for each row, in columns. `styles` is as for a `Table`."""
     columns = []
     for style, column in zip(styles, zip(*rows, strict=True), strict=True):
         cells = list(map(printable, column))
         width, pad = max(map(len, cells)), str.rjust if style == "n" else str.ljust
         columns.append([pad(cell, width) for cell in cells])
-    return [("  " + "  ".join(cells)).rstrip() for cells in zip(*columns, strict=True)]
+    return [(indent + "  ".join(cells)).rstrip() for cells in zip(*columns, strict=True)]
 
 
 def _wrapped(text: str, indent: str) -> str:
