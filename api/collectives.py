@@ -12,14 +12,9 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from torusplan.planner.checks import checked_count, checked_index, checked_int, checked_shape
 from torusplan.planner.errors import InvalidTypeError, InvalidValueError
 from torusplan.planner.fingerprint import digest
-from torusplan.planner.hardware.checks import (
-    checked_count,
-    checked_index,
-    checked_int,
-    checked_shape,
-)
 from torusplan.runtime import schedules
 from torusplan.runtime.communicator import Communicator, peers_of
 from torusplan.runtime.replicas import Replicas

@@ -13,12 +13,12 @@ from jax.sharding import NamedSharding
 
 from torusplan import saving, tables
 from torusplan.front_ends import Source, no_garbage_collection, with_pins
+from torusplan.planner.checks import checked_count
 from torusplan.planner.compare import Comparer
 from torusplan.planner.errors import InvalidTypeError, MismatchError
 from torusplan.planner.estimate import Cost
 from torusplan.planner.files import FilePath, as_path, write_whole
 from torusplan.planner.fingerprint import plan_fingerprint
-from torusplan.planner.hardware.checks import checked_count
 from torusplan.planner.hardware.mesh import DeviceMesh
 from torusplan.planner.nodes.node import Node
 from torusplan.planner.planned import Planned, SolverSummary

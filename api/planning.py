@@ -11,10 +11,10 @@ from jax.sharding import AbstractMesh, Mesh
 from torusplan.front_ends import Call, load_source, no_garbage_collection
 from torusplan.plan import Plan
 from torusplan.planner.anytime import plan_on
+from torusplan.planner.checks import checked_figure
 from torusplan.planner.choose import HIDDEN_PRICES, Terms
 from torusplan.planner.errors import InvalidTypeError, InvalidValueError
 from torusplan.planner.files import FilePath
-from torusplan.planner.hardware.checks import checked_figure
 from torusplan.planner.hardware.machine import Machine, MachineLike, as_machine
 from torusplan.planner.hardware.mesh import DeviceMesh, as_device_mesh
 from torusplan.planner.hardware.network import Network

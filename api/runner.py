@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torusplan.front_ends import Source
+from torusplan.planner.checks import checked_count
 from torusplan.planner.errors import InvalidValueError, MismatchError
-from torusplan.planner.hardware.checks import checked_count
 from torusplan.planner.planned import Planned
 from torusplan.runtime.executable import Executable
 from torusplan.runtime.profile import Profile, measure

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from torusplan.planner.checks import checked_index, checked_int, checked_shape
 from torusplan.planner.errors import InvalidTypeError, InvalidValueError
-from torusplan.planner.hardware.checks import checked_index, checked_int, checked_shape
 from torusplan.planner.hardware.mesh import DeviceMesh, as_device_mesh
 
 

@@ -1,8 +1,9 @@
-"""Sizes, rates and times, read from and written as text."""
+"""Sizes, rates, times and shapes, read from and written as text."""
 
 import math
 import numbers
 import re
+from collections.abc import Iterable
 from decimal import Decimal
 
 from torusplan.planner.errors import InvalidTypeError, InvalidValueError
@@ -120,3 +121,8 @@ def format_seconds(seconds: float) -> str:
         if abs(seconds) * per_second >= 0.999995:  # The next unit would round this to 1000.00.
             return f"{seconds * per_second:.2f} {unit}"
     return f"{seconds * 1e9:.2f} ns"
+
+
+def format_shape(shape: Iterable[int]) -> str:
+    """A shape as slices are named: `4x4x8`."""
+    return "x".join(map(str, shape))

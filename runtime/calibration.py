@@ -16,9 +16,9 @@ from jax.sharding import PartitionSpec
 from torusplan.planner.errors import InvalidValueError
 from torusplan.planner.fitting import MATMUL, MEMORY, VECTOR, Sample
 from torusplan.planner.hardware.attached import machine_of
-from torusplan.planner.hardware.checks import format_shape
 from torusplan.planner.hardware.machine import Machine
 from torusplan.planner.hardware.mesh import DeviceMesh
+from torusplan.planner.units import format_shape
 from torusplan.runtime.devices import bind
 from torusplan.runtime.peers import Peers
 from torusplan.runtime.watchdog import naming_lost_peers

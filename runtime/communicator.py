@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from torusplan.planner.checks import checked_count, checked_figure, checked_index
 from torusplan.planner.errors import InvalidTypeError, InvalidValueError
-from torusplan.planner.hardware.checks import checked_count, checked_figure, checked_index
 from torusplan.runtime.peers import LOCAL, PROCESS, Peers, default_patience
 from torusplan.runtime.watchdog import guard_exit, within
 

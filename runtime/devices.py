@@ -10,11 +10,11 @@ from jax.sharding import AxisType, Mesh
 
 from torusplan.planner.errors import InvalidValueError
 from torusplan.planner.hardware.attached import device_grid, machine_of, positions_on
-from torusplan.planner.hardware.checks import format_shape
 from torusplan.planner.hardware.machine import Machine, assumed_machine
 from torusplan.planner.hardware.mesh import DeviceMesh, flat_devices
 from torusplan.planner.hardware.placement import mesh_order, place
 from torusplan.planner.hardware.recovery import group_spans, groups_of
+from torusplan.planner.units import format_shape
 
 
 def bind(mesh: DeviceMesh, devices: Iterable[Any] | None = None) -> Mesh:

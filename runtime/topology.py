@@ -9,8 +9,8 @@ from typing import Any
 from jax.experimental import topologies
 
 from torusplan.planner.errors import InvalidValueError, PlanError
-from torusplan.planner.hardware.checks import format_shape
 from torusplan.planner.hardware.machine import MachineLike, as_machine
+from torusplan.planner.units import format_shape
 
 # libtpu asks the cloud's metadata service for whichever of these is not set.
 _OFFLINE = {

@@ -9,11 +9,10 @@ from tqdm import tqdm
 
 from torusplan.planner.errors import InvalidValueError
 from torusplan.planner.fitting import MATMUL, MEMORY, VECTOR, Fit, fit_machine
-from torusplan.planner.hardware.checks import format_shape
 from torusplan.planner.hardware.keywords import checked_path
 from torusplan.planner.hardware.machine_file import write_machine
 from torusplan.planner.hardware.presets import parse_shape
-from torusplan.planner.units import format_seconds
+from torusplan.planner.units import format_seconds, format_shape
 from torusplan.runtime.calibration import attached_machine, measure
 from torusplan.runtime.communicator import Communicator
 

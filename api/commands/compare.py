@@ -9,9 +9,8 @@ from torusplan.commands.model import Model
 from torusplan.commands.outputs import check_outputs, finish, table
 from torusplan.commands.plan import check_memory, load, plan_model
 from torusplan.planner.errors import InfeasibleError
-from torusplan.planner.hardware.checks import format_shape
 from torusplan.planner.hardware.machine import Machine
-from torusplan.planner.units import format_bytes, format_seconds
+from torusplan.planner.units import format_bytes, format_seconds, format_shape
 from torusplan.reports.wording import share_text
 
 _Row = dict[str, Any]

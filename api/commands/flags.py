@@ -9,7 +9,7 @@ from typing import Any
 from torusplan.commands import typed
 from torusplan.commands.models import ATTENTIONS, BUILT_IN, DTYPES, MODES
 from torusplan.commands.typed import Parser, argument
-from torusplan.planner.hardware.checks import suggestion
+from torusplan.planner.checks import suggestion
 from torusplan.planner.hardware.presets import parse_shape
 from torusplan.planner.units import parse_bytes, parse_count
 

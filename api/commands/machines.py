@@ -5,10 +5,9 @@ import textwrap
 from collections.abc import Iterable
 
 from torusplan.commands.outputs import table
-from torusplan.planner.hardware.checks import format_shape
 from torusplan.planner.hardware.chips import CHIPS, Chip, known_chip
 from torusplan.planner.hardware.machine import Link, Machine
-from torusplan.planner.units import format_bytes, format_seconds
+from torusplan.planner.units import format_bytes, format_seconds, format_shape
 
 _NAMES = """\
 Name a machine as chip:shape (tpu-v5p:4x4x4, gpu-h100:4x8), by its cloud name (v5p-128, h100-32),

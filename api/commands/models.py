@@ -8,9 +8,9 @@ from typing import Any
 from torusplan.commands import own_code
 from torusplan.commands.model import Model
 from torusplan.commands.typed import chosen
+from torusplan.planner.checks import suggestion
 from torusplan.planner.errors import InvalidValueError
 from torusplan.planner.files import FilePath
-from torusplan.planner.hardware.checks import suggestion
 
 MODES = ("train", "prefill", "decode")
 DTYPES = ("bfloat16", "float16", "float32")

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from torusplan.commands.model import Model, check_applies
+from torusplan.planner.checks import suggestion
 from torusplan.planner.errors import InvalidTypeError, InvalidValueError, PlanError
-from torusplan.planner.hardware.checks import suggestion
 
 # The keywords of `plan_sharding` that describe the program. The flags give the others.
 _OPTIONS = (

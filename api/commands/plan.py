@@ -15,8 +15,8 @@ from torusplan.commands.outputs import check_outputs, deliver
 from torusplan.commands.own_code import blaming
 from torusplan.commands.typed import Dims
 from torusplan.plan import Plan
+from torusplan.planner.checks import suggestion
 from torusplan.planner.errors import InfeasibleError, InvalidValueError
-from torusplan.planner.hardware.checks import suggestion
 from torusplan.planner.hardware.machine import Machine
 from torusplan.planner.hardware.mesh import DeviceMesh
 from torusplan.planner.units import format_bytes

@@ -9,12 +9,11 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from torusplan.planner.errors import InvalidTypeError, InvalidValueError, PlanError
-from torusplan.planner.hardware.checks import format_shape
 from torusplan.planner.hardware.classic import TorusCostModel
 from torusplan.planner.hardware.machine import Machine, MachineLike, as_machine, slice_shapes
 from torusplan.planner.hardware.mesh import DeviceMesh
 from torusplan.planner.hardware.network import Network
-from torusplan.planner.units import format_bytes, parse_bytes
+from torusplan.planner.units import format_bytes, format_shape, parse_bytes
 from torusplan.plots import _canvas
 
 _Model = TorusCostModel | Network

@@ -4,15 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torusplan.planner.checks import checked_figure, checked_int, checked_shape
 from torusplan.planner.errors import InvalidValueError
-from torusplan.planner.hardware.checks import (
-    checked_figure,
-    checked_int,
-    checked_shape,
-    format_shape,
-)
 from torusplan.planner.hardware.placement import divisors
-from torusplan.planner.units import format_bytes
+from torusplan.planner.units import format_bytes, format_shape
 
 # The flat ring runs at a third of the torus's bandwidth unless told otherwise.
 RING_SLOWDOWN = 3

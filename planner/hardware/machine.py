@@ -9,14 +9,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from torusplan.planner.errors import InvalidTypeError, InvalidValueError
-from torusplan.planner.hardware.checks import (
+from torusplan.planner.checks import (
     check_device_count,
     checked_count,
     checked_figure,
     checked_shape,
-    format_shape,
 )
+from torusplan.planner.errors import InvalidTypeError, InvalidValueError
 from torusplan.planner.hardware.chips import V5P, find_chip
 from torusplan.planner.hardware.keywords import FILE_SUFFIXES, opened, read_keywords
 from torusplan.planner.hardware.presets import (
@@ -25,7 +24,7 @@ from torusplan.planner.hardware.presets import (
     possible_slices,
     slice_figures,
 )
-from torusplan.planner.units import format_bytes, parse_bytes
+from torusplan.planner.units import format_bytes, format_shape, parse_bytes
 
 _T = TypeVar("_T")
 

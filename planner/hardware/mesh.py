@@ -10,14 +10,14 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh
 from numpy.typing import NDArray
 
-from torusplan.planner.errors import InvalidTypeError, InvalidValueError
-from torusplan.planner.hardware.attached import machine_of, positions_on
-from torusplan.planner.hardware.checks import (
+from torusplan.planner.checks import (
     check_device_count,
     checked_figure,
     checked_index,
     checked_shape,
 )
+from torusplan.planner.errors import InvalidTypeError, InvalidValueError
+from torusplan.planner.hardware.attached import machine_of, positions_on
 from torusplan.planner.hardware.machine import Machine, MachineLike, as_machine, assumed_machine
 from torusplan.planner.hardware.network import Network
 from torusplan.planner.hardware.placement import Placement, checked_placement, mesh_order, place

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from torusplan.planner.checks import checked_index
 from torusplan.planner.errors import InvalidValueError
 from torusplan.planner.hardware import classic, compiler, formulas, scattered
-from torusplan.planner.hardware.checks import checked_index
 from torusplan.planner.hardware.machine import Link, Machine
 from torusplan.planner.hardware.placement import Placement, Span
 from torusplan.planner.hardware.recovery import group_spans, groups_of

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from torusplan.planner.checks import checked_count, checked_index
 from torusplan.planner.errors import InvalidTypeError, InvalidValueError
-from torusplan.planner.hardware.checks import checked_count, checked_index
 
 
 class Span(NamedTuple):

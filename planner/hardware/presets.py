@@ -4,9 +4,10 @@ import math
 import re
 from typing import Any
 
+from torusplan.planner.checks import checked_shape
 from torusplan.planner.errors import InvalidTypeError, InvalidValueError
-from torusplan.planner.hardware.checks import checked_shape, format_shape
 from torusplan.planner.hardware.chips import Chip, find_chip, known_chip, nearest_chip
+from torusplan.planner.units import format_shape
 
 _Shape = tuple[int, ...]
 

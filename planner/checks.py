@@ -1,4 +1,4 @@
-"""Checks on the shapes and figures that describe hardware."""
+"""Checks on the numbers, shapes and names that users give."""
 
 import difflib
 import math
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from torusplan.planner.errors import InvalidTypeError, InvalidValueError
 
-MOST_DEVICES = 2**20
+_MOST_DEVICES = 2**20
 
 
 def checked_int(value: object, what: str) -> int:
@@ -45,8 +45,8 @@ def checked_shape(shape: Iterable[int], what: str) -> tuple[int, ...]:
 
 def check_device_count(shape: Iterable[int], what: str) -> None:
     """Refuse a grid so large that listing its devices would take all the time or memory."""
-    if (count := math.prod(shape)) > MOST_DEVICES:
-        raise InvalidValueError(f"{what} has {count:,} devices, but the limit is {MOST_DEVICES:,}")
+    if (count := math.prod(shape)) > _MOST_DEVICES:
+        raise InvalidValueError(f"{what} has {count:,} devices, but the limit is {_MOST_DEVICES:,}")
 
 
 def checked_figure(value: object, what: str, *, allow_zero: bool = False) -> float:
@@ -60,12 +60,7 @@ def checked_figure(value: object, what: str, *, allow_zero: bool = False) -> flo
     return figure
 
 
-def suggestion(word: object, known: Iterable[str], cutoff: float = 0.6) -> str:
+def suggestion(word: object, known: Iterable[str]) -> str:
     """A sentence, with a space before it, that names the nearest of `known`; or nothing."""
-    close = difflib.get_close_matches(str(word).lower()[:200], list(known), 1, cutoff)
+    close = difflib.get_close_matches(str(word).lower()[:200], list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
-
-
-def format_shape(shape: Iterable[int]) -> str:
-    """A shape as slices are named: `4x4x8`."""
-    return "x".join(map(str, shape))
