@@ -6,29 +6,29 @@ import itertools
 import json
 import zlib
 from collections.abc import Sequence
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from torusplan.planner.errors import InvalidValueError
+from torusplan.planner.files import FilePath, as_path, write_whole
 from torusplan.planner.solver.problem import Edge, Floats, Ints, Problem, Usage
 
 FORBIDDEN = 10**18
-MAX_FILE_BYTES = 2**30
+_MAX_FILE_BYTES = 2**30
 # Whole numbers up to here are exact as floats.
 _MAX_COST = 2**53
 
 
-def read_problem(path: str | PathLike[str], *, max_bytes: int = MAX_FILE_BYTES) -> Problem:
+def read_problem(path: FilePath) -> Problem:
     """Read a contest problem from JSON, plain or gzipped, in UTF-8, UTF-16 or UTF-32.
 
     Raises:
-        InvalidValueError: The file is unreadable, malformed, or over `max_bytes` once unpacked.
+        InvalidValueError: The file is unreadable, malformed, or over 1 GiB once unpacked.
     """
     try:
-        return _parse(json.loads(_read_bytes(Path(path), max_bytes)))
+        return _parse(json.loads(_read_bytes(as_path(path))))
     except (OSError, EOFError, zlib.error, ValueError, RecursionError) as error:
         raise InvalidValueError(f"cannot read a contest problem from {path}: {error}") from None
 
@@ -40,7 +40,7 @@ def total_cost(problem: Problem, choices: Sequence[int]) -> int:
     return sum(int(min(term, FORBIDDEN)) for term in terms)
 
 
-def _read_bytes(path: Path, max_bytes: int) -> bytearray:
+def _read_bytes(path: Path) -> bytearray:
     data = bytearray()
     with path.open("rb") as file:
         stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
@@ -48,8 +48,10 @@ def _read_bytes(path: Path, max_bytes: int) -> bytearray:
             if not data and chunk.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] != b"{":
                 raise ValueError("it does not start with a JSON object")
             data += chunk
-            if len(data) > max_bytes:
-                raise ValueError(f"it holds more than {max_bytes:,} bytes; use a smaller problem")
+            if len(data) > _MAX_FILE_BYTES:
+                raise ValueError(
+                    f"it holds more than {_MAX_FILE_BYTES:,} bytes; use a smaller problem"
+                )
     if not data:
         raise ValueError("it is empty")
     return data
@@ -139,19 +141,17 @@ class _Rows:
         return self._costs[id(whole)]
 
 
-def write_problem(
-    problem: Problem, path: str | PathLike[str], *, cost_scale: float | None = None
-) -> float:
+def write_problem(problem: Problem, path: FilePath) -> float:
     """Write an equivalent contest problem, gzipped if `path` ends in `.gz`.
 
     Its first nodes are those of `problem`. The format has one usage and one interval per node, so
     the other usages and intervals become helper nodes, whose choices the first nodes force.
 
     Returns:
-        The factor that costs were multiplied by before rounding. By default it is 1 if they are
-        whole already, and otherwise the power of ten that gives the largest one 15 digits.
+        The factor that costs were multiplied by before rounding: 1 if they are whole already,
+        and otherwise the power of ten that gives the largest one 15 digits.
     """
-    scale = _cost_scale(problem) if cost_scale is None else cost_scale
+    scale = _cost_scale(problem)
     costs, edges = list(problem.costs), list(problem.edges)
     held: dict[int, tuple[list[int], list[int]]] = {}
 
@@ -193,7 +193,7 @@ def write_problem(
     if problem.limit is not None:
         body["usage_limit"] = int(problem.limit)
     data = json.dumps({"problem": body}, separators=(",", ":")).encode()
-    Path(path).write_bytes(gzip.compress(data, 3, mtime=0) if str(path).endswith(".gz") else data)
+    write_whole(path, gzip.compress(data, 3, mtime=0) if str(path).endswith(".gz") else data)
     return scale
 
 
@@ -211,7 +211,5 @@ def _cost_scale(problem: Problem) -> float:
 
 def _whole_costs(costs: Floats, scale: float) -> list[int]:
     scaled = np.rint(costs.ravel() * scale)
-    if not scale > 0 or np.any(np.isfinite(scaled) & (scaled > _MAX_COST)):
-        raise InvalidValueError(f"cost_scale={scale} must be positive and keep costs below 2**53")
     whole: list[int] = np.minimum(scaled, FORBIDDEN).astype(np.int64).tolist()
     return whole

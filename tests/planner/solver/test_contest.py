@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from torusplan.planner.errors import InvalidValueError
-from torusplan.planner.solver import Edge, Problem
+from torusplan.planner.solver import Edge, Problem, contest
 from torusplan.planner.solver.contest import read_problem, total_cost, write_problem
 
 BODY = {
@@ -74,10 +74,11 @@ def test_malformed_problems_are_refused(keys, value, message, tmp_path):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_broken_and_oversized_files_are_refused(data, message, tmp_path):
+def test_broken_and_oversized_files_are_refused(data, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(contest, "_MAX_FILE_BYTES", 100_000)
     (tmp_path / "problem").write_bytes(data)
     with pytest.raises(InvalidValueError, match=message):
-        read_problem(tmp_path / "problem", max_bytes=100_000)
+        read_problem(tmp_path / "problem")
 
 
 def test_a_missing_file_is_named(tmp_path):
@@ -92,5 +93,13 @@ def test_seconds_are_written_as_whole_numbers(tmp_path):
     written = read_problem(tmp_path / "problem.json")
     assert scale == 1e14 and written.limit is None
     assert written.edges[0].costs.tolist() == [[np.inf, 250], [0, 2.5e13]]
-    with pytest.raises(InvalidValueError, match="cost_scale"):
-        write_problem(problem, tmp_path / "problem.json", cost_scale=1e20)
+
+
+def test_a_path_may_start_at_home_and_one_that_cannot_be_written_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    problem = Problem([np.array([3.0, 2.0])])
+    write_problem(problem, "~/problem.json.gz")
+    assert (tmp_path / "problem.json.gz").exists()
+    assert read_problem("~/problem.json.gz").costs[0].tolist() == [3, 2]
+    with pytest.raises(InvalidValueError, match=r"cannot write .*absent"):
+        write_problem(problem, tmp_path / "absent" / "problem.json")
