@@ -31,14 +31,9 @@ class Budget:
         return self._deadline - monotonic()
 
     @property
-    def work_left(self) -> float:
-        """The work that may still be done; it can be negative."""
-        return self._max_work - self.work
-
-    @property
     def spent(self) -> bool:
         """Whether the work is used up."""
-        return self.work_left <= 0
+        return self.work >= self._max_work
 
     @property
     def fraction(self) -> float:

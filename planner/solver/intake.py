@@ -16,7 +16,7 @@ from torusplan.planner.solver.timeline import Timeline
 def build_model(problem: Problem, budget: Budget) -> Model:
     """The model of `problem`, with the same nodes and choices."""
     sizes = [len(costs) for costs in problem.costs]
-    share = Sharing()
+    count, share = len(sizes), Sharing()
 
     def term(name: str, index: int, nodes: tuple[int, ...], table: NDArray[Any]) -> Term:
         if not (0 < len(set(nodes)) == len(nodes) <= 2 and 0 <= min(nodes) <= max(nodes) < count):
@@ -33,7 +33,6 @@ def build_model(problem: Problem, budget: Budget) -> Model:
             raise InvalidValueError(f"{name} {index} has a negative or NaN entry; use 0 or more")
         return tuple(nodes), share(_as_sizes if name == "usage" else _as_costs, table)
 
-    count = len(sizes)
     costs = [term("node", n, (n,), c) for n, c in enumerate(budget.each(problem.costs))]
     costs += [term("edge", n, e.nodes, e.costs) for n, e in enumerate(budget.each(problem.edges))]
     usages = [term("usage", n, u.nodes, u.sizes) for n, u in enumerate(budget.each(problem.usages))]

@@ -32,7 +32,11 @@ class _Colour:
 
 
 class Messages:
-    """Dual variables, kept from one model to the next so that each starts warm."""
+    """Dual variables, kept from one model to the next so that each starts warm.
+
+    Attributes:
+        base: The bound halfway through the last sweep, which margins are measured from.
+    """
 
     def __init__(self, model: Model, budget: Budget) -> None:
         self._model = model
@@ -104,8 +108,8 @@ class Messages:
             move[~np.isfinite(move)] = 0
             self._previous = self._values
             self._values = self._values + move * (self._streak / (self._streak + 3))
-            self._halfway = self._pass(1)
-            bound = self._pass(-1) if self._halfway < np.inf else np.inf
+            self.base = self._pass(1)
+            bound = self._pass(-1) if self.base < np.inf else np.inf
         self._streak = self._streak + 1 if bound > self._last else 0
         self._last = bound
         return bound
@@ -169,11 +173,6 @@ class Messages:
             totals -= np.minimum.reduceat(totals, colour.firsts).repeat(colour.sizes)
             beliefs.update(zip(colour.nodes, np.split(totals, colour.firsts[1:]), strict=True))
         return beliefs
-
-    @property
-    def base(self) -> float:
-        """The bound that margins are measured from."""
-        return self._halfway
 
     def fill(self, shortlist: Shortlist) -> None:
         """List the entries of the lowest margins after the last sweep."""

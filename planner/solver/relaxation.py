@@ -40,11 +40,7 @@ class Relaxation:
         self._asked: tuple[Floats, Mapping[int, Mask]] | None = None
 
     def solve(
-        self,
-        prices: Floats,
-        allowed: Mapping[int, Mask],
-        gap: float = EXACT,
-        enough: float = np.inf,
+        self, prices: Floats, allowed: Mapping[int, Mask], gap: float, enough: float = np.inf
     ) -> tuple[Ints, float]:
         """Good choices, which may be forbidden, and a lower bound on the priced cost.
 

@@ -147,7 +147,7 @@ def test_margins_leave_out_no_solution_below_their_bound(seed, monkeypatch):
     every, costs, _ = brute_force(problem)
     model = build_model(problem, Budget())
     relaxed = relaxation.Relaxation(model, Budget())
-    _, bound = relaxed.solve(np.zeros(1), {})
+    _, bound = relaxed.solve(np.zeros(1), {}, relaxation.EXACT)
     assert bound <= costs.min(initial=np.inf) + 1e-9
     for width in (3, 1000) if len(costs) else ():
         listing = relaxed.listing(costs.min() + 2.5, width)
