@@ -24,7 +24,8 @@ from torusplan.planner.search.analysis import Analysis
 from torusplan.planner.search.roofline import Roofline
 
 _WORTHWHILE_GAIN = 0.005  # No mesh is solved that could gain only less.
-_CLEAR_LOSS = 0.03
+_CLEAR_LOSS = 0.03  # A mesh that is slower than the best by more than this is well behind.
+_UNEVEN_EXCESS = 0.03  # A device may do this much more than an even share of the arithmetic.
 _LEAST_REFINED_DEVICES = 32  # On fewer, a third axis helps only where sizes do not divide.
 _SCREENED_OPS = 20_000  # The ops of all the meshes screened, within the next two bounds.
 _SCREENED = range(2, 7)
@@ -169,9 +170,8 @@ class _Search:
         if self._best is None:
             return False
         whole = sum(x.rule.flops * x.op.region.count for x in self._best.program.computes())
-        return self._best.cost.flops * self._best.network.mesh.num_devices <= whole * (
-            1 + _CLEAR_LOSS
-        )
+        done = self._best.cost.flops * self._best.network.mesh.num_devices
+        return done <= whole * (1 + _UNEVEN_EXCESS)
 
     def lost_clearly(self, network: Network) -> bool:
         """Whether a mesh is well behind the best, or was not solved."""
