@@ -7,9 +7,8 @@ import re
 from dataclasses import dataclass
 
 from torusplan.planner.errors import InvalidTypeError, InvalidValueError
-from torusplan.planner.hardware.placement import divisors
-
-_Shape = tuple[int, ...]
+from torusplan.planner.hardware.placement import boxes
+from torusplan.planner.layout import Shape
 
 _GIB = 2**30
 _CUBE_SIDE = 4
@@ -40,7 +39,7 @@ class Chip:
     link_bandwidth: float
     network_bandwidth: float
     matrix_tile: int
-    shapes: tuple[_Shape, ...]
+    shapes: tuple[Shape, ...]
     most_cubes: int = 0
     named_per_chip: int = 1
     devices_per_chip: int = 1
@@ -65,7 +64,7 @@ class Chip:
         """Chips in the largest slice or node."""
         return self.most_cubes * _CUBE_SIDE**3 or math.prod(self.shapes[-1])
 
-    def wrap(self, shape: _Shape) -> tuple[bool, ...]:
+    def wrap(self, shape: Shape) -> tuple[bool, ...]:
         """Which axes of a slice are rings.
 
         Optical switches close every ring of a slice made of whole cubes, and none of any other.
@@ -75,14 +74,12 @@ class Chip:
             return (all(size % _CUBE_SIDE == 0 for size in shape),) * len(shape)
         return tuple(size == _POD_SIDE and not self.is_gpu for size in shape)
 
-    def shapes_of(self, chips: int) -> list[_Shape]:
+    def shapes_of(self, chips: int) -> list[Shape]:
         """Every slice of `chips` chips, in one axis order each, the most compact first."""
         cubes, rest = divmod(chips, _CUBE_SIDE**3)
         if rest or not 1 <= cubes <= self.most_cubes:
             return [shape for shape in self.shapes if math.prod(shape) == chips]
-        triples = [(x, y, cubes // (x * y)) for x in divisors(cubes) for y in divisors(cubes // x)]
-        ascending = sorted((t for t in triples if t[0] <= t[1] <= t[2]), key=sum)
-        return [tuple(_CUBE_SIDE * side for side in triple) for triple in ascending]
+        return [tuple(_CUBE_SIDE * side for side in box) for box in boxes(cubes)]
 
     def chip_counts(self) -> list[int]:
         """The sizes that one slice comes in, ascending."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torusplan.planner.checks import checked_figure, checked_int, checked_shape
 from torusplan.planner.errors import InvalidValueError
-from torusplan.planner.hardware.placement import divisors
+from torusplan.planner.hardware.placement import boxes
 from torusplan.planner.units import format_bytes, format_shape
 
 # The flat ring runs at a third of the torus's bandwidth unless told otherwise.
@@ -81,13 +81,7 @@ class TorusCostModel:
             raise InvalidValueError(
                 f"{count:,} nodes is over the limit of {_MOST_FACTORED_NODES:,}"
             )
-        triples = (
-            (x, y, count // (x * y))
-            for x in divisors(count)
-            for y in divisors(count // x)
-            if x <= y <= count // (x * y)
-        )
-        return min(triples, key=sum)
+        return boxes(count)[0]
 
     def generate_report(self, nbytes: float) -> str:
         """The model's parameters and both predictions for `nbytes`, as text."""

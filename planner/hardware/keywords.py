@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from torusplan.planner.checks import checked_count, checked_shape, suggestion
-from torusplan.planner.errors import InvalidTypeError, InvalidValueError, PlanError
+from torusplan.planner.errors import InvalidTypeError, InvalidValueError, PlanError, prefixed
 from torusplan.planner.files import FilePath, as_path
 from torusplan.planner.hardware.chips import find_chip
 from torusplan.planner.hardware.presets import named_figures, parse_shape
@@ -137,10 +137,8 @@ def read_figure(key: str, value: Any, trusted: bool = False) -> Any:
     if isinstance(value, list | tuple):
         return [read_figure(key, entry, trusted) for entry in value]
     parse, unit = _FIGURES[key]
-    try:
+    with prefixed(key):
         number = parse(value) if isinstance(value, str) else value
-    except PlanError as error:
-        raise InvalidValueError(f"{key}: {error}") from None
     has_unit = isinstance(value, str) and value.strip()[-1].isalpha()
     if trusted or has_unit or type(number) not in (int, float):
         return number

@@ -13,14 +13,13 @@ from torusplan.planner.hardware.machine import Link, Machine
 from torusplan.planner.hardware.placement import Placement, Span
 from torusplan.planner.hardware.recovery import group_spans, groups_of
 from torusplan.planner.hardware.routing import Price
+from torusplan.planner.layout import Axes
 
 if TYPE_CHECKING:
     from torusplan.planner.hardware.mesh import DeviceMesh
 
 COST_MODELS = ("multiport", "classic")
 KINDS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "permute")
-
-_Axes = tuple[int, ...]
 
 
 class Network:
@@ -42,9 +41,9 @@ class Network:
         self.mesh = mesh
         self.machine = mesh.priced_machine
         self.cost_model = cost_model
-        self._prices: dict[tuple[str, _Axes, _Axes, bool], Price] = {}
+        self._prices: dict[tuple[str, Axes, Axes, bool], Price] = {}
 
-    def seconds(self, kind: str, nbytes: float, axes: _Axes, onto: _Axes = ()) -> float:
+    def seconds(self, kind: str, nbytes: float, axes: Axes, onto: Axes = ()) -> float:
         """The time of one collective on the machine's own links, run by every group at once.
 
         Args:
@@ -57,22 +56,22 @@ class Network:
         """
         return self._seconds(nbytes, (kind, axes, onto, False))
 
-    def ring_seconds(self, kind: str, nbytes: float, axes: _Axes, onto: _Axes = ()) -> float:
+    def ring_seconds(self, kind: str, nbytes: float, axes: Axes, onto: Axes = ()) -> float:
         """As `seconds`, if each group had a flat ring to itself."""
         return self._seconds(nbytes, (kind, axes, onto, True))
 
-    def saved_by_merging(self, nbytes: float, axes: _Axes) -> float:
+    def saved_by_merging(self, nbytes: float, axes: Axes) -> float:
         """The latency that an all-reduce is spared, as one part of a merged one."""
         combined_bytes = self.machine.combined_bytes
         if combined_bytes is None or nbytes >= combined_bytes:
             return 0.0
         return self.seconds("all_reduce", 0, axes) * (1 - nbytes / combined_bytes)
 
-    def scatters(self, axes: _Axes, shard_shape: Sequence[int], dim: int) -> bool:
+    def scatters(self, axes: Axes, shard_shape: Sequence[int], dim: int) -> bool:
         """Whether a reduce-scatter along `dim`, into such shards, stays one when compiled."""
         return compiler.scatters(self.machine, _spans(self.mesh.placement, axes), shard_shape, dim)
 
-    def physical_axes(self, axes: _Axes) -> _Axes:
+    def physical_axes(self, axes: Axes) -> Axes:
         """The axes of `machine.shape` whose links a collective over mesh `axes` uses."""
         if self.mesh.regular:
             crossed = {span.axis for span in _spans(self.mesh.placement, axes)}
@@ -81,7 +80,7 @@ class Network:
             crossed = {axis for axis, along in enumerate(coords) if np.ptp(along, axis=1).any()}
         return tuple(sorted(crossed - {len(self.machine.shape)}))
 
-    def _seconds(self, nbytes: float, key: tuple[str, _Axes, _Axes, bool]) -> float:
+    def _seconds(self, nbytes: float, key: tuple[str, Axes, Axes, bool]) -> float:
         if not 0 <= nbytes < math.inf:
             raise InvalidValueError(f"nbytes must be finite and zero or more, got {nbytes!r}")
         price = self._prices.get(key)
@@ -89,7 +88,7 @@ class Network:
             price = self._prices[key] = self._price(*key)
         return price.latency_seconds + price.seconds_per_byte * nbytes
 
-    def _price(self, kind: str, axes: _Axes, onto: _Axes, on_ring: bool) -> Price:
+    def _price(self, kind: str, axes: Axes, onto: Axes, on_ring: bool) -> Price:
         if kind not in KINDS:
             raise InvalidValueError(f"unknown collective {kind!r}: use one of {', '.join(KINDS)}")
         if onto and kind != "permute":
@@ -122,7 +121,7 @@ class Network:
             return _classic_gather(machine, group)
         return formulas.all_gather(machine, group, compiler.runs_one_ring(machine, kind, group))
 
-    def _on_real_groups(self, kind: str, axes: _Axes, onto: _Axes) -> Price:
+    def _on_real_groups(self, kind: str, axes: Axes, onto: Axes) -> Price:
         machine, groups = self.machine, groups_of(self.mesh.positions, axes)
         if kind == "permute":
             targets = groups_of(self.mesh.positions, onto) if onto else np.roll(groups, -1, axis=1)
@@ -135,7 +134,7 @@ class Network:
             return _classic_ring(groups.shape[1], self._links_under(axes))
         return scattered.all_gather(machine, groups)
 
-    def _on_flat_ring(self, kind: str, axes: _Axes, onto: _Axes) -> Price:
+    def _on_flat_ring(self, kind: str, axes: Axes, onto: Axes) -> Price:
         links = self._links_under(axes)
         if self._is_classic(kind):
             members = math.prod(self.mesh.shape[axis] for axis in axes)
@@ -143,7 +142,7 @@ class Network:
         ring, placement = _flat_ring(self.machine, self.mesh.placement, axes, links)
         return self._on_spans(ring, kind, _spans(placement, axes), _spans(placement, onto))
 
-    def _links_under(self, axes: _Axes) -> list[Link]:
+    def _links_under(self, axes: Axes) -> list[Link]:
         """The links of each physical axis that the groups over `axes` cross."""
         crossed = self.physical_axes(axes)
         return [self.machine.links[axis] for axis in crossed] or [_fastest_link(self.machine)]
@@ -177,7 +176,7 @@ def _check_axes(rank: int, axes: Sequence[int], onto: Sequence[int]) -> None:
         raise InvalidValueError(f"onto {tuple(onto)} must be a reordering of axes {tuple(axes)}")
 
 
-def _spans(placement: Placement, axes: _Axes) -> list[Span]:
+def _spans(placement: Placement, axes: Axes) -> list[Span]:
     return [span for axis in axes for span in placement[axis]]
 
 
@@ -214,7 +213,7 @@ def _classic_gather(machine: Machine, group: Sequence[Span]) -> Price:
 
 
 def _flat_ring(
-    machine: Machine, placement: Placement, axes: _Axes, links: Sequence[Link]
+    machine: Machine, placement: Placement, axes: Axes, links: Sequence[Link]
 ) -> tuple[Machine, Placement]:
     """One group's chips on a ring of their own, in the order of `axes`, with the worst `links`."""
     on_ring: list[tuple[Span, ...]] = [()] * len(placement)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from torusplan.planner.checks import checked_count, checked_index
 from torusplan.planner.errors import InvalidTypeError, InvalidValueError
+from torusplan.planner.layout import Shape
 
 
 class Span(NamedTuple):
@@ -23,11 +24,9 @@ class Span(NamedTuple):
 # The spans of each logical axis, major first. An axis of size 1 has none.
 Placement = tuple[tuple[Span, ...], ...]
 
-_Sizes = tuple[int, ...]
-
 
 @functools.lru_cache(maxsize=1024)
-def place(mesh_shape: _Sizes, grid: _Sizes) -> Placement:
+def place(mesh_shape: Shape, grid: Shape) -> Placement:
     """Lay a mesh on a grid of as many devices, cutting physical axes as little as possible.
 
     Among equals the order is row-major: later logical axes take later physical axes, and nearer
@@ -47,7 +46,7 @@ def place(mesh_shape: _Sizes, grid: _Sizes) -> Placement:
     return tuple(reversed(placement))
 
 
-def checked_placement(placement: Iterable[Iterable[Sequence[int]]], grid: _Sizes) -> Placement:
+def checked_placement(placement: Iterable[Iterable[Sequence[int]]], grid: Shape) -> Placement:
     """`placement` in its shortest form, if it takes each device of `grid` exactly once."""
     try:
         triples = [[Span(*span) for span in spans] for spans in placement]
@@ -65,7 +64,7 @@ def checked_placement(placement: Iterable[Iterable[Sequence[int]]], grid: _Sizes
     return checked
 
 
-def covers(placement: Placement, grid: _Sizes) -> bool:
+def covers(placement: Placement, grid: Shape) -> bool:
     """Whether the spans take each device of `grid` exactly once."""
     reach = [1] * len(grid)
     for span in sorted((span for spans in placement for span in spans), key=lambda s: s.stride):
@@ -94,12 +93,12 @@ def moved_to(
     return moved
 
 
-def grid_coords(grid: _Sizes) -> NDArray[np.int64]:
+def grid_coords(grid: Shape) -> NDArray[np.int64]:
     """The coordinates of every device, one per column, in row-major order."""
     return np.indices(grid, np.int64).reshape(len(grid), -1)
 
 
-def mesh_order(placement: Placement, grid: _Sizes) -> NDArray[np.int64]:
+def mesh_order(placement: Placement, grid: Shape) -> NDArray[np.int64]:
     """The row-major position on the grid of each device of the mesh, in the mesh's own order."""
     spans = [span for spans in placement for span in spans]
     return np.argsort(index_over(spans, grid_coords(grid)))
@@ -111,8 +110,14 @@ def divisors(number: int) -> list[int]:
     return sorted({*small, *(number // factor for factor in small)})
 
 
+def boxes(number: int) -> list[tuple[int, int, int]]:
+    """Every three ascending factors whose product is `number`, those of the least sum first."""
+    triples = ((x, y, number // (x * y)) for x in divisors(number) for y in divisors(number // x))
+    return sorted(((x, y, z) for x, y, z in triples if x <= y <= z), key=sum)
+
+
 @functools.lru_cache(maxsize=65536)
-def _fewest_spans(mesh_shape: _Sizes, grid: _Sizes) -> tuple[_Sizes, ...]:
+def _fewest_spans(mesh_shape: Shape, grid: Shape) -> tuple[Shape, ...]:
     """The extent of each logical axis (row) on each physical axis (column)."""
     if not mesh_shape:
         return ()
@@ -123,7 +128,7 @@ def _fewest_spans(mesh_shape: _Sizes, grid: _Sizes) -> tuple[_Sizes, ...]:
     return min(tables, key=lambda table: sum(extent > 1 for row in table for extent in row))
 
 
-def _factorisations(size: int, grid: _Sizes) -> Iterator[_Sizes]:
+def _factorisations(size: int, grid: Shape) -> Iterator[Shape]:
     """Every way to take `size` devices from `grid`, those with most on the last axes first."""
     if not grid:
         if size == 1:
@@ -134,7 +139,7 @@ def _factorisations(size: int, grid: _Sizes) -> Iterator[_Sizes]:
             yield (*rest, extent)
 
 
-def _checked_span(span: Span, grid: _Sizes) -> Span:
+def _checked_span(span: Span, grid: Shape) -> Span:
     return Span(
         checked_index(span.axis, len(grid), "a span's physical axis"),
         checked_count(span.extent, "a span's extent"),
@@ -146,10 +151,8 @@ def _joined(spans: Iterable[Span]) -> tuple[Span, ...]:
     """The same order of devices, with no span of one, nor any that carries on from the next."""
     joined: list[Span] = []
     for span in spans:
-        if joined and (joined[-1].axis, joined[-1].stride) == (
-            span.axis,
-            span.extent * span.stride,
-        ):
+        reach = span.extent * span.stride
+        if joined and (joined[-1].axis, joined[-1].stride) == (span.axis, reach):
             joined[-1] = Span(span.axis, joined[-1].extent * span.extent, span.stride)
         elif span.extent > 1:
             joined.append(span)

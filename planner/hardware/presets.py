@@ -7,9 +7,8 @@ from typing import Any
 from torusplan.planner.checks import checked_shape
 from torusplan.planner.errors import InvalidTypeError, InvalidValueError
 from torusplan.planner.hardware.chips import Chip, find_chip, known_chip, nearest_chip
+from torusplan.planner.layout import Shape
 from torusplan.planner.units import format_shape
-
-_Shape = tuple[int, ...]
 
 # Assumed: none of these is published as a figure of the chip.
 HOP_SECONDS = 1e-6
@@ -25,7 +24,7 @@ _BY_COUNT = re.compile(rf"([^:]+){_DASH}(\d{{1,9}})")
 _MOST_NAME_CHARACTERS = 200
 
 
-def parse_shape(text: str) -> _Shape:
+def parse_shape(text: str) -> Shape:
     """The sizes in text such as `4x4x8`."""
     if not re.fullmatch(_SIZES, text.strip().strip("()[]").lower().replace(",", "x")):
         raise InvalidValueError(f"cannot read the shape {text!r}: write sizes such as '4x4x8'")
@@ -69,7 +68,7 @@ def named_figures(name: str) -> dict[str, Any]:
     return slice_figures(chip, shape, copies)
 
 
-def slice_figures(chip: Chip, shape: _Shape, copies: int = 1) -> dict[str, Any]:
+def slice_figures(chip: Chip, shape: Shape, copies: int = 1) -> dict[str, Any]:
     """The keywords for `copies` slices or nodes of `shape`, whether or not those are on offer."""
     figures: dict[str, Any] = {
         "shape": shape,
@@ -108,7 +107,7 @@ def slice_figures(chip: Chip, shape: _Shape, copies: int = 1) -> dict[str, Any]:
     }
 
 
-def possible_slices(chip: Chip, chips: int) -> list[tuple[_Shape, int]]:
+def possible_slices(chip: Chip, chips: int) -> list[tuple[Shape, int]]:
     """Each (shape, copies) that has `chips` chips, in the fewest slices or nodes that hold them."""
     if chip.is_gpu:
         nodes, gpus = _nodes_and_gpus(chip, (chips,), 1)
@@ -130,7 +129,7 @@ def _example(text: str) -> str:
     return f" Did you mean '{chip.name}:{format_shape(chip.shapes[-1])}'?" if chip else ""
 
 
-def _nodes_and_gpus(chip: Chip, shape: _Shape, copies: int) -> tuple[int, int]:
+def _nodes_and_gpus(chip: Chip, shape: Shape, copies: int) -> tuple[int, int]:
     full = chip.most_chips
     if len(shape) == 1 and shape[0] % full == 0:
         return copies * shape[0] // full, full
@@ -145,7 +144,7 @@ def _nodes_and_gpus(chip: Chip, shape: _Shape, copies: int) -> tuple[int, int]:
     )
 
 
-def _default_shape(chip: Chip, family: str, number: int) -> _Shape:
+def _default_shape(chip: Chip, family: str, number: int) -> Shape:
     """The slice that the cloud name `family-number` stands for."""
     chips, rest = divmod(number, chip.named_per_chip)
     if not rest and (shapes := chip.shapes_of(chips)):
@@ -161,7 +160,7 @@ def _default_shape(chip: Chip, family: str, number: int) -> _Shape:
     )
 
 
-def _check_slice(chip: Chip, shape: _Shape) -> None:
+def _check_slice(chip: Chip, shape: Shape) -> None:
     chips = math.prod(shape)
     if sorted(shape) in map(sorted, chip.shapes_of(chips)):
         return

@@ -15,9 +15,9 @@ from torusplan.planner.hardware.placement import (
     moved_to,
     place,
 )
+from torusplan.planner.layout import Shape
 
 _Ints = NDArray[np.int64]
-_Sizes = tuple[int, ...]
 
 
 def groups_of(positions: _Ints, axes: Sequence[int]) -> _Ints:
@@ -27,7 +27,7 @@ def groups_of(positions: _Ints, axes: Sequence[int]) -> _Ints:
     return positions.transpose(*rest, *axes).reshape(-1, members)
 
 
-def exact_placement(positions: _Ints, grid: _Sizes) -> Placement | None:
+def exact_placement(positions: _Ints, grid: Shape) -> Placement | None:
     """The placement that puts every device at its row-major position on `grid`, if one does."""
     lines = (groups_of(positions, [axis])[0] for axis in range(positions.ndim))
     placement = tuple(_spans_along(line, grid) for line in lines)
@@ -35,7 +35,7 @@ def exact_placement(positions: _Ints, grid: _Sizes) -> Placement | None:
     return placement if fits and (mesh_order(placement, grid) == positions.ravel()).all() else None
 
 
-def nearest_placement(positions: _Ints, grid: _Sizes) -> Placement:
+def nearest_placement(positions: _Ints, grid: Shape) -> Placement:
     """Spans with the same groups along each axis, in any order; failing that, the default ones."""
     placement = tuple(
         group_spans(groups_of(positions, [axis]), grid) or () for axis in range(positions.ndim)
@@ -43,7 +43,7 @@ def nearest_placement(positions: _Ints, grid: _Sizes) -> Placement:
     return placement if _fills(placement, positions.shape, grid) else place(positions.shape, grid)
 
 
-def group_spans(groups: _Ints, grid: _Sizes) -> tuple[Span, ...] | None:
+def group_spans(groups: _Ints, grid: Shape) -> tuple[Span, ...] | None:
     """The spans whose groups are the rows of `groups`, with members in any order, if any are."""
     ordered = np.sort(groups, axis=1)
     spans = _spans_along(ordered[ordered[:, 0].argmin()], grid)
@@ -57,12 +57,12 @@ def group_spans(groups: _Ints, grid: _Sizes) -> tuple[Span, ...] | None:
     return spans if same_group and (index[ordered] == np.arange(groups.shape[1])).all() else None
 
 
-def _fills(placement: Placement, shape: _Sizes, grid: _Sizes) -> bool:
+def _fills(placement: Placement, shape: Shape, grid: Shape) -> bool:
     sizes = tuple(np.prod([span.extent for span in spans]) for spans in placement)
     return sizes == shape and covers(placement, grid)
 
 
-def _spans_along(line: _Ints, grid: _Sizes) -> tuple[Span, ...]:
+def _spans_along(line: _Ints, grid: Shape) -> tuple[Span, ...]:
     """The spans that a line of positions starts with, major first. Callers check the rest of it."""
     coords = np.array(np.unravel_index(line, grid)).T
     coords = coords - coords[0]
