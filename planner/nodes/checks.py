@@ -1,6 +1,5 @@
 """Checks of the plain arguments of ops. Each takes the op's name, for its error."""
 
-import operator
 from typing import Any
 
 import jax
@@ -8,20 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from torusplan.planner.checks import checked_int
 from torusplan.planner.errors import InvalidTypeError, InvalidValueError
+from torusplan.planner.layout import Shape
 
-Shape = tuple[int, ...]
 DType = np.dtype[Any]
 
 # NumPy knows these names only with a recent ml_dtypes.
 _ONE_BIT_NAMES = ("int1", "uint1")
-
-
-def integer(op: str, what: str, value: Any) -> int:
-    """`value` as an int."""
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise InvalidTypeError(f"{op}: {what} must be an integer, not {value!r}")
-    return operator.index(value)
 
 
 def integers(op: str, what: str, values: Any) -> Shape:
@@ -30,7 +23,7 @@ def integers(op: str, what: str, values: Any) -> Shape:
         values = values.tolist()
     if not isinstance(values, tuple | list | range):
         values = (values,)
-    return tuple(integer(op, f"each entry of {what}", value) for value in values)
+    return tuple(checked_int(value, f"{op}: each entry of {what}") for value in values)
 
 
 def per_dimension(
@@ -57,7 +50,7 @@ def per_dimension(
 
 def axis(op: str, value: Any, shape: Shape, *, extra: int = 0) -> int:
     """A non-negative axis of `shape`, or of a result with `extra` more dimensions."""
-    index, rank = integer(op, "an axis", value), len(shape) + extra
+    index, rank = checked_int(value, f"{op}: an axis"), len(shape) + extra
     if not -rank <= index < rank:
         advice = f"use one in [{-rank}, {rank - 1}]" if rank else "a scalar has no axes"
         raise InvalidValueError(f"{op}: axis {index} is out of range for shape {shape}; {advice}")

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from torusplan.planner.errors import InvalidTypeError, InvalidValueError
+from torusplan.planner.layout import Shape
 from torusplan.planner.nodes import checks, operands, windows
-from torusplan.planner.nodes.checks import Shape
 from torusplan.planner.nodes.node import Node
 
 Pair = int | Sequence[int] | None

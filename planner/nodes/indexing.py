@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 
 from torusplan.planner.errors import InvalidTypeError, InvalidValueError
+from torusplan.planner.layout import Shape
 from torusplan.planner.nodes import checks, operands
-from torusplan.planner.nodes.checks import Shape
 from torusplan.planner.nodes.node import Node
 
 _SCATTER_METHODS = {"set": "set", "add": "add", "mul": "multiply", "min": "min", "max": "max"}

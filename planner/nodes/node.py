@@ -11,7 +11,8 @@ from typing import Any, ClassVar, NoReturn, TypeAlias
 import numpy as np
 
 from torusplan.planner.errors import InvalidTypeError
-from torusplan.planner.nodes.checks import DType, Shape
+from torusplan.planner.layout import Shape
+from torusplan.planner.nodes.checks import DType
 from torusplan.planner.nodes.pins import Pin
 from torusplan.planner.places import place
 

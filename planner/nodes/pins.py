@@ -5,8 +5,8 @@ from typing import TypeAlias
 
 from jax.sharding import PartitionSpec
 
-from torusplan.planner.errors import InvalidTypeError, InvalidValueError, PlanError
-from torusplan.planner.nodes.checks import Shape
+from torusplan.planner.errors import InvalidTypeError, InvalidValueError, prefixed
+from torusplan.planner.layout import Shape
 from torusplan.planner.spec import ShardingSpec
 
 Pin: TypeAlias = ShardingSpec | PartitionSpec
@@ -23,10 +23,8 @@ def check_pin(op: str, pin: object, shape: Shape) -> None:
 
 
 def _check_tiling(op: str, pin: ShardingSpec, shape: Shape) -> None:
-    try:
+    with prefixed(f"{op}: {pin} does not fit shape {shape}"):
         dims = pin.dims(len(shape))
-    except PlanError as error:
-        raise InvalidValueError(f"{op}: {pin} does not fit shape {shape}: {error}") from error
     for dim, (size, axes) in enumerate(zip(shape, dims, strict=True)):
         parts = math.prod(pin.mesh_shape[axis] for axis in axes or ())
         if size % parts:

@@ -22,11 +22,9 @@ class Variable(Node):
 
     Attributes:
         name: What it is fed by.
-        is_named: False if the name was made from the id.
     """
 
     name: str
-    is_named: bool
     _storage: Storage
 
     def __repr__(self) -> str:
@@ -113,7 +111,6 @@ def variable(
         sharding=sharding,
         id=node_id,
         name=full_name,
-        is_named=name is not None,
         _storage=Storage(full_name),
     )
     if data is not None:

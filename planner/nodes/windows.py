@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any
 
 from torusplan.planner.errors import InvalidValueError
+from torusplan.planner.layout import Shape
 from torusplan.planner.nodes import checks
-from torusplan.planner.nodes.checks import Shape
 
 
 @dataclasses.dataclass(frozen=True)

@@ -93,7 +93,7 @@ TYPE_ERRORS = {
     "'float33' is not a dtype": lambda: ops.variable((2,), "float33"),
     "'U3' is not a dtype": lambda: ops.variable((2,), "U3"),
     "None is not a dtype": lambda: ops.variable((2,), None),
-    "the shape must be an integer, not 2.5": lambda: ops.variable((2.5,)),
+    "the shape must be an integer, got 2.5": lambda: ops.variable((2.5,)),
     "the name must be a non-empty string": lambda: ops.variable((2,), name=""),
     "a pin is a ShardingSpec or a PartitionSpec": lambda: ops.shard(f(2), "data"),
     "add: operands must share a dtype, not float32 (2,) and int32 (2,)": lambda: f(2) + i(2),

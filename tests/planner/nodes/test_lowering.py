@@ -24,7 +24,7 @@ def test_a_node_describes_itself_and_is_immutable():
     y, line = ops.shard(x + x, P("a")), inspect.currentframe().f_lineno
     (total,) = y.inputs
     assert (total.kind, total.inputs, total.sharding) == ("add", (x, x), None)
-    assert (x.name, x.is_named, x.sharding.is_replicated) == (f"var_{x.id}", False, True)
+    assert (x.name, x.sharding.is_replicated) == (f"var_{x.id}", True)
     assert y.sharding == P("a")
     assert y.source == total.source == f"test_lowering.py:{line}"
     assert len({x.id, total.id, y.id}) == len({x, total, x + x}) == 3
