@@ -18,6 +18,7 @@ from torusplan.planner.rules.rule import Rule, RuleMaker, Shard, Work, by_positi
 _Labels = list[Hashable]
 _Mode = lax.GatherScatterMode
 _SCATTERS = {"scatter-add": "sum", "scatter-sub": "sum", "scatter-max": "max", "scatter-min": "min"}
+_UNORDERED = {"indices_are_sorted": False, "unique_indices": False}
 
 
 def _index_labels(
@@ -197,8 +198,6 @@ def _dynamic_update_slice(op: Op) -> Rule:
 
     return make_rule(op, *by_position(op, whole=cut), Work.OTHER, local=local, touches=1)
 
-
-_UNORDERED = {"indices_are_sorted": False, "unique_indices": False}
 
 RULES: dict[str, RuleMaker] = {
     "gather": _gather,

@@ -22,7 +22,7 @@ from torusplan.planner.rules.rule import (
 CALLBACKS = ("pure_callback", "io_callback", "debug_callback", "debug_print")
 
 
-def whole(op: Op, work: Work = Work.OTHER, flops: float = 0, **fields: Any) -> Rule:
+def _whole(op: Op, work: Work = Work.OTHER, flops: float = 0, **fields: Any) -> Rule:
     """A rule that splits nothing."""
     return make_rule(op, *by_position(op, leading=0), work, flops, **fields)
 
@@ -30,17 +30,15 @@ def whole(op: Op, work: Work = Work.OTHER, flops: float = 0, **fields: Any) -> R
 def replicated(op: Op) -> Rule:
     """The stand-in for a missing rule. An effect or a stateful draw must happen only once."""
     local = None if op.has_effects or op.name == "rng_uniform" else Shard.bind
-    return whole(op, flops=largest_size(op), local=local, known=False)
+    return _whole(op, flops=largest_size(op), local=local, known=False)
 
 
 def _kernel(op: Op) -> Rule:
     kernel, count = op.params["kernel"], len(op.operands)
 
     def local(shard: Shard) -> Any:
-        operands = list(map(jax.numpy.asarray, shard.operands))
-        given = (
-            f"{kernel.name} at {op.source}, given shards of shapes {[x.shape for x in operands]}"
-        )
+        operands = list(map(jnp.asarray, shard.operands))
+        given = f"{op.description}, given shards of shapes {[x.shape for x in operands]}"
         advice = "mark dimensions that it cannot split with '_'"
         try:
             results = kernel.function(*operands)
@@ -54,7 +52,7 @@ def _kernel(op: Op) -> Rule:
         return list(results)
 
     if kernel.labels is None:
-        return whole(op, Work.MATMUL, kernel.flops, local=local, known=False)
+        return _whole(op, Work.MATMUL, kernel.flops, local=local, known=False)
     labels = kernel.labels
     return make_rule(op, labels[:count], labels[count:], Work.MATMUL, kernel.flops, local=local)
 
@@ -69,23 +67,23 @@ def _constant(op: Op) -> Rule:
 
     def local(_: Shard) -> Any:
         if not jnp.issubdtype(op.results[0].dtype, jax.dtypes.prng_key):
-            return jax.numpy.asarray(jax.device_get(array), op.results[0].dtype)
+            return jnp.asarray(jax.device_get(array), op.results[0].dtype)
         with jax.ensure_compile_time_eval():
             words = jax.device_get(jax.random.key_data(array))
         return jax.random.wrap_key_data(words, impl=jax.random.key_impl(array))
 
-    return whole(op, Work.NONE, local=local)
+    return _whole(op, Work.NONE, local=local)
 
 
 def _boundary(op: Op) -> Rule:
     """The layouts of a boundary op are those of its port."""
-    return whole(op, Work.NONE)
+    return _whole(op, Work.NONE)
 
 
 def _shard_map(op: Op) -> Rule:
     """Its layouts are as the user wrote them, so its FLOPs are one device's."""
     flops = sum(repeats * _rough_flops(eqn) for eqn, repeats in op.params["manual"].equations)
-    return whole(op, Work.MATMUL, flops, local=None)
+    return _whole(op, Work.MATMUL, flops, local=None)
 
 
 def _rough_flops(eqn: Any) -> float:
@@ -98,7 +96,7 @@ def _rough_flops(eqn: Any) -> float:
 
 RULES: dict[str, RuleMaker] = {
     **dict.fromkeys(["argument", "result", "enter", "leave"], _boundary),
-    **dict.fromkeys(CALLBACKS, lambda op: whole(op, local=None)),
+    **dict.fromkeys(CALLBACKS, lambda op: _whole(op, local=None)),
     kernel_p.name: _kernel,
     "pin": _pin,
     "constant": _constant,

@@ -14,13 +14,29 @@ from support import distinct, random_plan, slow_mesh
 from torusplan.planner.graph.expansions import OVER_MAPPED_AXES, WRAPPERS
 from torusplan.planner.graph.loader import LOADERS
 from torusplan.planner.rules import RULES
-from torusplan.planner.rules.unruled import REASONS
 
 MODULES = """
     ad_checkpoint core custom_derivatives debug experimental experimental.pallas
     extend.core.primitives extend.random ffi interpreters.ad lax lax.linalg nn random
 """
 HANDLED = {*RULES, *LOADERS, *WRAPPERS, *OVER_MAPPED_AXES}
+
+MANUAL = "occurs only inside a shard_map, which is kept as the user wrote it"
+TOKEN = "gives a token, which is not an array: the loader refuses it"
+MUTABLE = "needs a mutable reference, which is not an array: the loader refuses it"
+COLLECTIVES = "all_gather all_to_all axis_index ppermute ragged_all_to_all"
+
+# Why each of JAX's other public primitives has no rule. One that reaches a plan runs replicated.
+REASONS = {
+    **dict.fromkeys(COLLECTIVES.split(), MANUAL),
+    **dict.fromkeys(["after_all", "create_token"], TOKEN),
+    **dict.fromkeys(["get", "swap"], MUTABLE),
+    "custom_lin": "exists only while a derivative is traced, and cannot be compiled",
+    "dce_sink": "has no result; it only keeps its operand alive",
+    "pallas_call": "is opaque: give it a rule with torusplan.kernel",
+    "rng_bit_generator": "gives bits that depend on the whole shape, so a part would differ",
+    "rng_uniform": "draws from the backend's hidden state, so it must run once for all devices",
+}
 
 
 def test_every_public_primitive_is_handled_or_has_a_reason():
