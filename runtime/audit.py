@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from torusplan.planner.estimate import Collective
-from torusplan.planner.layout import Shape, group_size
+from torusplan.planner.hardware.recovery import groups_of
+from torusplan.planner.layout import Shape
 from torusplan.planner.units import format_bytes
 from torusplan.runtime.hlo import Groups, read_collectives
 
@@ -131,9 +132,8 @@ def _excuse_permutes(extra: _Totals, groups: Groups, padding: int) -> int:
 
 
 def _groups(collective: Collective, mesh_shape: Shape) -> Groups:
-    axes = sorted(collective.axes)
     ids = np.arange(np.prod(mesh_shape)).reshape(mesh_shape)
-    rows = np.moveaxis(ids, axes, range(-len(axes), 0)).reshape(-1, group_size(axes, mesh_shape))
+    rows = groups_of(ids, sorted(collective.axes))
     if collective.kind != "permute":
         return frozenset(map(tuple, rows.tolist()))
     moving = [(source, target) for source, target in collective.pairs if source != target]

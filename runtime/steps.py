@@ -11,15 +11,15 @@ from torusplan.planner.hardware.mesh import DeviceMesh
 from torusplan.planner.hardware.network import permute_pairs
 from torusplan.planner.layout import Axes, group_size
 from torusplan.planner.reshard import Step
+from torusplan.runtime.hosts import is_key
 
 
 def run_step(shard: Any, step: Step, reduction: str | None, mesh: DeviceMesh) -> Any:
     """The shard under `step.target`, given the one under `step.source`."""
-    if jnp.issubdtype(shard.dtype, jax.dtypes.prng_key):
+    if is_key(shard):
         words = run_step(jax.random.key_data(shard), step, reduction, mesh)
         return jax.random.wrap_key_data(words, impl=jax.random.key_impl(shard))
     names = axis_names(step.axes, mesh)
-    dims = list(zip(step.source.dims, step.target.dims, strict=True))
     lost, gained = step.joined_dim, step.split_dim
     match step.kind:
         case "all_gather":
@@ -39,7 +39,7 @@ def run_step(shard: Any, step: Step, reduction: str | None, mesh: DeviceMesh) ->
         case "permute":
             pairs = permute_pairs(mesh.shape, step.axes, step.onto)
             return lax.ppermute(shard, axis_names(tuple(sorted(step.axes)), mesh), pairs)
-    for dim, (old, new) in enumerate(dims):
+    for dim, (old, new) in enumerate(zip(step.source.dims, step.target.dims, strict=True)):
         if added := new[len(old) :]:
             length = shard.shape[dim] // group_size(added, mesh.shape)
             start = lax.axis_index(axis_names(added, mesh)) * length

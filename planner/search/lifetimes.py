@@ -48,7 +48,7 @@ def find_lifetimes(
             if port.enter and port.role is not Role.CARRY:
                 holds[port.enter] = end
             if port.leave and port.role is Role.STACK:
-                lives[port.leave.results[0]] = Life(start, times[port.leave])
+                lives[port.leave.tensor] = Life(start, times[port.leave])
 
     # The compiler lays a matrix product out as suits it, which is seldom how its reader writes.
     products = {x for op in graph.ops if rules[op].work is Work.MATMUL for x in op.results}
@@ -102,7 +102,7 @@ def _successor(argument: Op) -> Value | None:
     reused = port.role is Role.CARRY and (port.donated or argument.region.control)
     if not reused or not port.results or port.results[0].region is not argument.region:
         return None
-    return next(port.results[0].values())[1]
+    return port.results[0].tensor
 
 
 def _is_carry(op: Op) -> bool:

@@ -58,7 +58,7 @@ def made_from(leaves: Iterable[Op], analysis: Analysis) -> set[Value]:
     found = {op.results[0] for op in leaves}
     for op in analysis.graph.ops:
         if op.name == "argument" and op.port and op.port.role is not Role.CARRY:
-            made = op.port.enter is not None and op.port.enter.operands[0] in found
+            made = op.port.enter is not None and op.port.enter.tensor in found
         else:
             values = [value for _, value in op.values()]
             light = analysis.rules[op].work is not Work.MATMUL
@@ -74,7 +74,7 @@ def batch_dims(batch: Iterable[Op], analysis: Analysis) -> dict[Value, set[int]]
         if port := op.port:
             feeders = port.results if op.name == "leave" else [port.enter] if port.enter else []
             shift = (port.role is Role.STACK) - (port.role is Role.SLICE)
-            before = {dim for x in feeders for _, y in x.values() for dim in found.get(y, ())}
+            before = {dim for x in feeders for dim in found.get(x.tensor, ())}
             made = [{dim + shift for dim in before} - {-1} for _ in op.results]
         else:
             operands, results = analysis.rules[op].factors[:2]
