@@ -1,0 +1,1 @@
+"""Reference models, each a step function and the arrays that it takes."""

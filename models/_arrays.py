@@ -9,7 +9,7 @@ from torusplan.models._config import Config
 from torusplan.models._leaves import Tree
 
 
-def training(config: Config) -> Tree:
+def training(config: Config) -> tuple[Tree, Tree]:
     """The state and the batch."""
     params = _params(config)
     moments = _leaves.zeros_like(params)
@@ -19,7 +19,7 @@ def training(config: Config) -> Tree:
     return state, {"tokens": tokens, "targets": tokens}
 
 
-def inference(config: Config, num_tokens: int) -> Tree:
+def inference(config: Config, num_tokens: int) -> tuple[Tree, Tree, Tree]:
     """An empty cache, the weights in the compute dtype, and tokens."""
     shape = (config.batch_size, config.length, config.num_kv_heads, config.head_width)
     empty = _leaves.full(*shape, value=0, dtype=config.dtype)

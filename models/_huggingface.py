@@ -13,6 +13,7 @@ from typing import Any
 
 from torusplan.models._config import MOST, Config
 from torusplan.planner.errors import InvalidTypeError, InvalidValueError, PlanError
+from torusplan.planner.files import FilePath, as_path
 
 DEFAULT_LENGTH = 4096
 _MOST_FILE_BYTES = 2**20
@@ -85,11 +86,9 @@ class _Keys:
             raise InvalidValueError(f"the key {key!r} is missing")
 
 
-def read(
-    path: str | os.PathLike[str], batch_size: int, length: int | None
-) -> tuple[Config, list[str]]:
+def read(path: FilePath, batch_size: int, length: int | None) -> tuple[Config, list[str]]:
     """The model in a file or folder, and a sentence on each thing in it that is not modelled."""
-    file = Path(os.path.expanduser(path))
+    file = as_path(path)
     file = file / "config.json" if os.path.isdir(file) else file
     try:
         keys = _Keys(_load(file))

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ from torusplan.planner.errors import InvalidValueError
 
 Tree = Any
 Step = Callable[[Tree, Tree], tuple[Tree, jax.Array]]
+_Trees = TypeVar("_Trees", bound=tuple[Tree, ...])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,15 +45,17 @@ def zeros_like(leaves: Tree) -> Tree:
     return jax.tree.map(lambda leaf: full(*leaf.shape, value=0), leaves)
 
 
-def allocate(leaves: Tree, seed: int) -> Tree:
-    """The tree with a NumPy array for each leaf."""
+def allocate(trees: _Trees, seed: int) -> _Trees:
+    """The trees with a NumPy array for each leaf."""
     rng = np.random.default_rng(seed)
-    return jax.tree.map(lambda leaf: np.asarray(leaf.draw(rng, leaf.shape), leaf.dtype), leaves)
+    arrays: _Trees = jax.tree.map(lambda x: np.asarray(x.draw(rng, x.shape), x.dtype), trees)
+    return arrays
 
 
-def abstract(leaves: Tree) -> Tree:
-    """The tree with a `ShapeDtypeStruct` for each leaf."""
-    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), leaves)
+def abstract(trees: _Trees) -> _Trees:
+    """The trees with a `ShapeDtypeStruct` for each leaf."""
+    types: _Trees = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), trees)
+    return types
 
 
 def check_sizes(config: Any) -> None:

@@ -55,17 +55,15 @@ def train_step(config: Config) -> Step:
 
 def init(config: Config, seed: int = 0) -> tuple[Tree, Tree]:
     """Returns a fresh state and a random batch, as NumPy arrays."""
-    state, batch = _leaves.allocate(_describe(config), seed)
-    return state, batch
+    return _leaves.allocate(_describe(config), seed)
 
 
 def shapes(config: Config) -> tuple[Tree, Tree]:
     """Returns the trees of `init` as `ShapeDtypeStruct`s, allocating nothing."""
-    state, batch = _leaves.abstract(_describe(config))
-    return state, batch
+    return _leaves.abstract(_describe(config))
 
 
-def _describe(config: Config) -> Tree:
+def _describe(config: Config) -> tuple[Tree, Tree]:
     params = [
         {"w": _leaves.normal(rows, columns, fan_in=rows), "b": _leaves.full(columns, value=0)}
         for rows, columns in itertools.pairwise(config.widths)

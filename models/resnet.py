@@ -76,14 +76,12 @@ def train_step(config: Config) -> Step:
 
 def init(config: Config, seed: int = 0) -> tuple[Tree, Tree]:
     """Returns a fresh state and a random batch, as NumPy arrays."""
-    state, batch = _leaves.allocate(_describe(config), seed)
-    return state, batch
+    return _leaves.allocate(_describe(config), seed)
 
 
 def shapes(config: Config) -> tuple[Tree, Tree]:
     """Returns the trees of `init` as `ShapeDtypeStruct`s, allocating nothing."""
-    state, batch = _leaves.abstract(_describe(config))
-    return state, batch
+    return _leaves.abstract(_describe(config))
 
 
 def _blocks(config: Config) -> Iterator[tuple[str, int, int]]:
@@ -93,7 +91,7 @@ def _blocks(config: Config) -> Iterator[tuple[str, int, int]]:
             yield f"block{stage}_{index}", config.width << stage, 2 if stage and not index else 1
 
 
-def _describe(config: Config) -> Tree:
+def _describe(config: Config) -> tuple[Tree, Tree]:
     params: Tree = {}
     statistics = {}
 

@@ -126,14 +126,12 @@ def train_step(config: Config) -> Step:
 
 def init(config: Config, seed: int = 0) -> tuple[Tree, Tree]:
     """Returns a fresh state and a random batch, as NumPy arrays."""
-    state, batch = _leaves.allocate(_arrays.training(config), seed)
-    return state, batch
+    return _leaves.allocate(_arrays.training(config), seed)
 
 
 def shapes(config: Config) -> tuple[Tree, Tree]:
     """Returns the trees of `init` as `ShapeDtypeStruct`s, allocating nothing."""
-    state, batch = _leaves.abstract(_arrays.training(config))
-    return state, batch
+    return _leaves.abstract(_arrays.training(config))
 
 
 def prefill_step(config: Config) -> _InferenceStep:
@@ -174,15 +172,13 @@ def inference_init(config: Config, num_tokens: int, seed: int = 0) -> tuple[Tree
     The weights are those of `init` with the same seed, in the compute dtype.
     """
     _check_tokens((config.batch_size, num_tokens), config)
-    cache, params, tokens = _leaves.allocate(_arrays.inference(config, num_tokens), seed)
-    return cache, params, tokens
+    return _leaves.allocate(_arrays.inference(config, num_tokens), seed)
 
 
 def inference_shapes(config: Config, num_tokens: int) -> tuple[Tree, Tree, Tree]:
     """Returns the trees of `inference_init` as `ShapeDtypeStruct`s, allocating nothing."""
     _check_tokens((config.batch_size, num_tokens), config)
-    cache, params, tokens = _leaves.abstract(_arrays.inference(config, num_tokens))
-    return cache, params, tokens
+    return _leaves.abstract(_arrays.inference(config, num_tokens))
 
 
 def _check_tokens(shape: tuple[int, ...], config: Config) -> None:
