@@ -238,15 +238,15 @@ class Plan:
         """
         return Report(self._summary)
 
-    def explain(self, path: str | Node, *, most: int | None = None) -> Explanation:
+    def explain(self, path: str | Node, *, max_layouts: int | None = None) -> Explanation:
         """Why a tensor has its layout, and what others would cost, as a string like `report`'s.
 
         Args:
             path: An argument or result leaf, a glob over alike ones, or a node.
-            most: How many other layouts to solve the plan again for; by default 3 to 8, fewer
+            max_layouts: How many others to solve the plan again for; by default 3 to 8, fewer
                 for a longer program.
         """
-        most = None if most is None else checked_count(most, "most")
+        most = None if max_layouts is None else checked_count(max_layouts, "max_layouts")
         with no_garbage_collection():
             return Explanation(answer(path, most, self._source, self._planned, self._comparer))
 

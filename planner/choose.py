@@ -62,7 +62,7 @@ def realise(
     graph, network, restrictions = space.analysis.graph, space.network, space.restrictions
     cost, collectives = estimate(program, network, overlap=hidden_price is not None)
     if hidden_price not in (None, 1):
-        restrictions += (f"collectives that compute may hide count at {hidden_price:.0%}",)
+        restrictions += (f"the search charges {hidden_price:.0%} for collectives that can overlap",)
     solver = SolverSummary(solution.gap, restrictions, solution.timed_out)
     figures = (cost, collectives, limit_bytes, solver, hidden_price)
     return Solved(graph, network, program, *figures, space=space, solution=solution)

@@ -71,14 +71,12 @@ def why_copied(copied: Copied, planned: Planned, analysis: Analysis) -> str:
 
 
 def _why_chosen(copied: Copied, planned: Planned, analysis: Analysis) -> str:
-    op, value, _, axes, nbytes = copied
+    _, value, _, axes, nbytes = copied
     needed = (planned.program.strategies[x].operands[i] for x, i in analysis.graph.uses[value])
     if all(set(axes) <= set(layout.split_axes) for layout in needed):
         return "Chosen: it fits, and its readers take their slices at no cost."
-    seconds = op.region.count * planned.network.seconds("all_gather", nbytes, axes)
-    return (
-        f"Chosen: it fits, and gathering one for its readers would take {format_seconds(seconds)}."
-    )
+    seconds = format_seconds(planned.network.seconds("all_gather", nbytes, axes))
+    return f"Chosen: it fits, and its readers would have to gather it ({seconds} at this size)."
 
 
 def _can_split(value: Value, axes: Axes, planned: Planned, analysis: Analysis) -> bool:

@@ -13,7 +13,7 @@ from torusplan.planner.search.roles import batch_dims, batch_leaves, made_from
 
 DATA, FSDP, ZERO = "data parallel", "FSDP", "data parallel with split optimizer state"
 SEQUENCE, TENSOR, EXPERT = "sequence parallel", "tensor parallel", "expert parallel"
-SPLIT, MANUAL, REPLICATED = "split by other dimensions", "manual", "replicated"
+SPLIT, MANUAL, REPLICATED = "split work", "manual", "replicated"
 
 
 class AxisUse(NamedTuple):

@@ -128,9 +128,10 @@ def _layouts(changed: Sequence[Changed], among: Iterable[Tensor]) -> Section:
     if not changed:
         return Section("Arguments and results", ["All have the same layouts."])
     cells = {x.path: (*_cells(x.before, x.after), *_cells(x.after, x.before)) for x in changed}
+    kinds = {x.path: (cells[x.path], x.before and x.before.shape) for x in changed}
     rows = [
         [fold.pattern, fold.numbers, ", ".join(fold.mirrors), *cells[fold.paths[0]]]
-        for fold in fold_trees(cells, among=[x.path for x in among])
+        for fold in fold_trees(kinds, among=[x.path for x in among])
     ]
     header = ["path", "layers", "also in", "before", "each", "after", "each"]
     title = f"Arguments and results that differ ({len(changed)})"

@@ -17,10 +17,9 @@ from torusplan.planner.subjects import forms_of_arguments, updates_of_state
 from torusplan.reports.diff import changed_traffic
 from torusplan.reports.explanation import Answer, Option
 from torusplan.reports.folding import fold_layers
-from torusplan.reports.summarise import figures, grouped, subjects
+from torusplan.reports.summarise import figures, grouped, named, subjects
 from torusplan.reports.summary import Collectives
-from torusplan.reports.wording import some
-from torusplan.runtime.steps import axis_names
+from torusplan.reports.wording import some, spec_text
 
 _SOLVED_OPS = 40_000  # By default, the ops of all the alternatives, within the next two bounds.
 _SOLVED = range(3, 9)
@@ -44,7 +43,7 @@ def answer(
 
     def option(rival: Rival) -> Option:
         return Option(
-            tuple(axis_names(axes, mesh) for axes in rival.dims),
+            named(rival.dims, mesh),
             Layout(rival.dims).shard_bytes(subject.value.nbytes, mesh.shape),
             rival.peak_bytes,
             figures(rival.cost, planned) if rival.cost else None,
@@ -83,12 +82,15 @@ def _subject(tensor: str | Node, source: Source, planned: Planned) -> _Subject:
         target = (op, op.results.index(value) if op.results else 0)
         return _Subject(name, [target], value, planned.program.layout(op, value))
     found = {path: source.find(path) for path in leaves_matching(source.graph, tensor)}
-    kinds = {path: (str(x), planned.program.layout(op, x)) for path, (op, x) in found.items()}
+    kinds = {
+        path: f"{x}, {spec_text(named(planned.program.layout(op, x).dims, planned.network.mesh))}"
+        for path, (op, x) in found.items()
+    }
     folds = fold_layers(kinds)
     if len(folds) > 1:
-        choices = some([x.paths[0] for x in folds], 6)
+        examples = [f"{x.paths[0]} ({kinds[x.paths[0]]})" for x in folds]
         raise InvalidValueError(
-            f"{tensor!r} matches unlike tensors: ask about one, as in {choices}"
+            f"{tensor!r} matches unlike tensors: ask about one, such as {some(examples, 4)}"
         )
     op, value = next(iter(found.values()))
     targets = [(x, 0) for x, _ in found.values()]
@@ -120,6 +122,8 @@ def _alike(targets: Sequence[Target], comparer: Comparer) -> list[Op]:
 
 def _why_alone(value: Value, planned: Planned) -> str:
     shape = planned.network.mesh.shape
+    if value.size <= 1 or not real_axes(shape):
+        return "It has no other layout: there is nothing to split."
     if not any(size % shape[axis] == 0 for size in value.shape for axis in real_axes(shape)):
         return f"It has no other layout: no axis of the mesh {shape} divides {value.shape} evenly."
     return "The op that makes it allows no other layout."

@@ -113,7 +113,7 @@ def _alternatives(answer: Answer, own: Figures) -> Section:
         change = change_text(own.step_seconds, x.predicted.step_seconds) if x.predicted else ""
         rows.append([*_cells(x, change), _causes(x, own)])
     header = ["layout", "per device", "step", "change", "peak memory", "what changes"]
-    more = f"Layouts not solved: {answer.unsolved}. Raise most= to see them."
+    more = f"Other layouts, not solved: {answer.unsolved}. Raise max_layouts to see them."
     title = "Alternatives (predicted, with the rest of the plan solved again for each)"
     return Section(title, [Table(header, "cnnnnp", rows), *[more] * bool(answer.unsolved)])
 
@@ -125,24 +125,25 @@ def _cells(option: Option, change: str) -> Sequence[str]:
 
 
 def _causes(option: Option, own: Figures) -> str:
-    """The largest changes in time, with their signs."""
+    """The two terms that make up the change in the step, and then the collectives behind them."""
     if option.predicted is None:
         return ""
-    changes = {
+    terms = {
         "compute": option.predicted.compute_seconds - own.compute_seconds,
-        **{
-            f"{x.kind} over {'*'.join(x.axes)}": x.seconds[1] - x.seconds[0]
-            for x in option.collectives
-        },
+        "exposed communication": option.predicted.exposed_seconds - own.exposed_seconds,
     }
-    largest = sorted(changes.items(), key=lambda item: -abs(item[1]))[:_MOST_CAUSES]
-    floor = max(1e-9 * own.step_seconds, 0.01 * abs(largest[0][1]))
-    causes = [f"{name} {_signed(x)}" for name, x in largest if abs(x) > floor]
-    exposed = option.predicted.exposed_seconds - own.exposed_seconds
-    added = option.predicted.communication_seconds - own.communication_seconds
-    hidden = added - exposed
-    hiding = f"; {format_seconds(abs(hidden))} {'more' if hidden > 0 else 'less'} is hidden"
-    return f"{', '.join(causes) or 'the same work'}{hiding if abs(hidden) > floor else ''}."
+    changes = [
+        (f"{x.kind} over {'*'.join(x.axes)}", x.seconds[1] - x.seconds[0])
+        for x in option.collectives
+    ]
+    changes[_MOST_CAUSES:] = [("others", sum(seconds for _, seconds in changes[_MOST_CAUSES:]))]
+    step, collectives = (
+        ", ".join(f"{name} {_signed(x)}" for name, x in pairs if abs(x) > _TIE * own.step_seconds)
+        for pairs in (terms.items(), changes)
+    )
+    return f"{step or 'no time changes'}." + (
+        f" Collectives: {collectives}." if collectives else ""
+    )
 
 
 def _signed(seconds: float) -> str:

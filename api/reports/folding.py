@@ -1,9 +1,10 @@
 """Folds paths that differ only in a layer's number, and trees that mirror one another."""
 
 import itertools
+import math
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 _NUMBER = re.compile(r"([0-9]+)")
@@ -34,10 +35,10 @@ class Fold(NamedTuple):
 
 def fold_layers(kinds: Mapping[str, Hashable]) -> list[Fold]:
     """Join the paths that are of one kind and differ only in numbers, keeping their order."""
-    groups: dict[Hashable, list[str]] = defaultdict(list)
+    groups: dict[Hashable, dict[Hashable, list[str]]] = defaultdict(lambda: defaultdict(list))
     for path, kind in kinds.items():
-        groups[(*_NUMBER.split(path)[::2],), kind].append(path)
-    return [_fold(paths) for paths in groups.values()]
+        groups[(*_NUMBER.split(path)[::2],)][kind].append(path)
+    return [fold for alike in groups.values() for x in alike.values() for fold in _folds(x)]
 
 
 def fold_trees(kinds: Mapping[str, Hashable], among: Iterable[str]) -> list[Fold]:
@@ -64,11 +65,17 @@ def fold_trees(kinds: Mapping[str, Hashable], among: Iterable[str]) -> list[Fold
     ]
 
 
-def _fold(paths: Sequence[str]) -> Fold:
+def _folds(paths: Sequence[str]) -> Iterator[Fold]:
+    """Several numbers vary in one row only if it has every combination of them."""
     columns = [list(dict.fromkeys(x)) for x in zip(*map(_NUMBER.split, paths), strict=True)]
-    pattern = "".join(column[0] if len(column) == 1 else "*" for column in columns)
-    numbers = " / ".join(_runs(column) for column in columns if len(column) > 1)
-    return Fold(pattern, numbers, (), tuple(paths))
+    varying = [i for i, column in enumerate(columns) if len(column) > 1]
+    if math.prod(map(len, columns)) == len(paths):
+        pattern = "".join(column[0] if len(column) == 1 else "*" for column in columns)
+        yield Fold(pattern, " / ".join(_runs(columns[i]) for i in varying), (), tuple(paths))
+        return
+    split = min(varying, key=lambda i: len(columns[i]))
+    for number in columns[split]:
+        yield from _folds([path for path in paths if _NUMBER.split(path)[split] == number])
 
 
 def _runs(digits: Iterable[str]) -> str:

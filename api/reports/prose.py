@@ -24,7 +24,7 @@ _MEANINGS = {
     scheme.SEQUENCE: "each example is split, as along its tokens",
     scheme.TENSOR: "each device multiplies by its own part of a weight",
     scheme.EXPERT: "each device has its own matrices of a stack of weights",
-    scheme.SPLIT: "the work is split, but not along the batch",
+    scheme.SPLIT: "each device does a part",
     scheme.MANUAL: "as your shard_map says",
     scheme.REPLICATED: "every device does the same work",
 }
@@ -62,13 +62,13 @@ def assumptions(source: Source, planned: Planned, premises: Sequence[str]) -> It
     overlap = "may run beside independent compute" if planned.overlaps else "and compute are added"
     yield from premises
     yield (
-        f"Nothing was run: the {planned.network.cost_model} model predicts every time. "
+        f"All times are predicted, by the {planned.network.cost_model} cost model. "
         f"Collectives {overlap}, and matrix products reach {machine.matmul_efficiency:.0%} of peak."
     )
     if source.ties:
         pairs = Counter(_common_roots(*tie) for tie in source.ties.items())
         ties = [f"{a} as {b}" + (f" ({n} leaves)" if n > 1 else "") for (a, b), n in pairs.items()]
-        yield f"State keeps its layout: {some(ties, _MOST_LISTED)}."
+        yield f"State comes back in the layout it went in with: {some(ties, _MOST_LISTED)}."
     for line, trips in {x.source: x.params["trips"] for x in controls if x.kind == "while"}.items():
         yield f"The while loop at {line} is assumed to make {trips} trips; while_trips sets that."
     if any(control.kind == "cond" for control in controls):

@@ -13,6 +13,11 @@ _MOST_TENSORS = 40
 _MOST_COLLECTIVES = 10
 _MOST_REPLICATED = 8
 _NOTABLY_FASTER = 0.999
+_RING_NOTE = "A flat ring is closed and shares no link, so it can beat the group's real links."
+_LEGEND = (
+    "[a*b, -] splits dimension 0 over the axes a and b, and leaves dimension 1 whole. A row's bytes "
+    "add up its layers, and the trees that it is also in."
+)
 
 
 class Report(Page):
@@ -21,7 +26,8 @@ class Report(Page):
     summary: Summary
 
     def __new__(cls, summary: Summary) -> "Report":
-        title = f"Plan for {summary.num_devices} devices ({mesh_text(summary.mesh)})"
+        devices = f"{summary.num_devices} device{'s' * (summary.num_devices > 1)}"
+        title = f"Plan for {devices} ({mesh_text(summary.mesh)})"
         document = Document(title, f"Machine: {summary.machine}", list(_sections(summary)))
         report = cls._of(document, to_data(summary))
         report.summary = summary
@@ -38,7 +44,7 @@ def _sections(summary: Summary) -> Iterator[Section]:
         yield Section("Notes", [Bullets(summary.notes)])
     for role, title in (("argument", "Arguments"), ("result", "Results, other than state")):
         if tensors := [x for x in summary.tensors if x.role == role]:
-            yield Section(title, [_tensors(tensors)])
+            yield Section(title, [_tensors(tensors), *([_LEGEND] if role == "argument" else [])])
     yield _collectives(summary)
     yield _replicated(summary)
     if len(summary.meshes) > 1:
@@ -48,6 +54,10 @@ def _sections(summary: Summary) -> Iterator[Section]:
 def _facts(summary: Summary) -> Facts:
     own, limit, search = summary.predicted, summary.memory_limit_bytes, summary.search
     memory = f"{format_bytes(own.peak_bytes)} of {format_bytes(limit)}"
+    fits = "yes" if own.fits else "NO"
+    if own.peak_bytes > summary.device_memory_bytes:
+        fits = "only the limit" if own.fits else fits
+        memory += f", but a device has {format_bytes(summary.device_memory_bytes)}"
     communication = (
         f"of {format_seconds(own.communication_seconds)}; "
         f"{format_seconds(own.ring_communication_seconds)} on flat rings"
@@ -57,11 +67,11 @@ def _facts(summary: Summary) -> Facts:
     floor = f"no plan can take under {format_seconds(search.floor_seconds)}"
     return Facts(
         [
-            Fact("Fits", "yes" if own.fits else "NO", memory),
+            Fact("Fits", fits, memory),
             Fact("Step time", format_seconds(own.step_seconds), compute),
             Fact("MFU", share_text(own.mfu), "no matrix products" if own.mfu is None else flops),
             Fact("Exposed communication", format_seconds(own.exposed_seconds), communication),
-            Fact("Solver's gap", f"{search.gap:.2%}", floor),
+            Fact("From the optimum", f"{min(search.gap, _floor_gap(summary)):.2%}", floor),
         ]
     )
 
@@ -87,14 +97,26 @@ def _baselines(summary: Summary) -> Section:
         for x in summary.baselines
         if x.predicted.fits and x.predicted.step_seconds < own.step_seconds * _NOTABLY_FASTER
     ]
+    if any(x.scheme.startswith("nearest") for x in summary.baselines):
+        warnings.append('"Nearest to": the sizes or pins rule that scheme out on this mesh.')
     return Section("Against baselines on the same mesh", [table, *warnings], half=True)
 
 
+def _floor_gap(summary: Summary) -> float:
+    step_seconds = summary.predicted.step_seconds
+    return max(0.0, 1 - summary.search.floor_seconds / step_seconds) if step_seconds else 0.0
+
+
 def _search(summary: Summary) -> Section:
-    gap, restrictions = summary.search.gap, summary.search.restrictions
-    claim = f"Proven within {gap:.2%} of the best plan that fits"
-    claim += ", given that:" if restrictions else "."
-    return Section("How near the optimum", [claim, Bullets(restrictions)], half=True)
+    """A search that was cut short may have proven less than the floor does."""
+    search, floor_gap = summary.search, _floor_gap(summary)
+    claim = f"Proven within {search.gap:.2%} of the best plan that fits"
+    if floor_gap < search.gap:
+        claim = f"Proven within {floor_gap:.2%} of a plan with even work and free communication"
+    if floor_gap < search.gap or not search.restrictions:
+        return Section("How near the optimum", [f"{claim}."], half=True)
+    blocks = (f"{claim}, under these simplifications:", Bullets(search.restrictions))
+    return Section("How near the optimum", blocks, half=True)
 
 
 def _tensors(tensors: Sequence[Tensor]) -> Table:
@@ -114,13 +136,16 @@ def _tensors(tensors: Sequence[Tensor]) -> Table:
         ]
         for fold in sorted(folds, key=lambda fold: fold not in largest)
     ]
-    header = ["path", "layers", "also in", "type", "axes of each dimension", "per device, in all"]
+    header = ["path", "layers", "also in", "type", "layout", "per device"]
     return Table(header, "cttccn", rows, _MOST_TENSORS, "plan.tensors").compact()
 
 
 def _collectives(summary: Summary) -> Section:
     table = collectives_table(summary.collectives) if summary.collectives else "None."
-    return Section("Collectives, costliest first (predicted totals)", [table])
+    title = "Collectives, costliest first (predicted totals)"
+    if any(x.seconds > 1.01 * x.ring_seconds for x in summary.collectives[:_MOST_COLLECTIVES]):
+        return Section(title, [table, _RING_NOTE])
+    return Section(title, [table])
 
 
 def collectives_table(collectives: Sequence[Collectives]) -> Table:
@@ -138,7 +163,7 @@ def collectives_table(collectives: Sequence[Collectives]) -> Table:
         ]
         for x in collectives
     ]
-    header = ["kind", "axes", "each", "runs", "torus", "ring", "source", "tensor"]
+    header = ["kind", "axes", "buffer", "runs", "torus", "ring", "source", "tensor"]
     return Table(header, "tcnnnncc", rows, _MOST_COLLECTIVES, "plan.collectives")
 
 

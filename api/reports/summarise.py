@@ -8,7 +8,7 @@ from torusplan.front_ends import Source
 from torusplan.planner.estimate import Collective, Cost, buffers_at_peak
 from torusplan.planner.graph.ir import Value
 from torusplan.planner.hardware.mesh import DeviceMesh
-from torusplan.planner.layout import group_size
+from torusplan.planner.layout import Axes, group_size
 from torusplan.planner.planned import Planned
 from torusplan.planner.replication import Copied, copied_tensors, why_copied
 from torusplan.planner.scheme import axis_uses
@@ -23,6 +23,7 @@ from torusplan.reports.summary import (
     Replicated,
     Search,
     SolvedMesh,
+    Spec,
     Summary,
     Tensor,
 )
@@ -47,6 +48,7 @@ def summarise(
         machine=str(machine),
         mesh=_axes(mesh),
         memory_limit_bytes=planned.limit_bytes,
+        device_memory_bytes=machine.device_memory_bytes,
         predicted=figures(planned.cost, planned),
         baselines=(),
         scheme=prose.describe_scheme(axis_uses(planned.program, analysis, mesh.shape, forms), mesh),
@@ -110,6 +112,11 @@ def grouped(
     return tuple(sorted(groups, key=lambda group: -group.seconds))
 
 
+def named(dims: Iterable[Axes], mesh: DeviceMesh) -> Spec:
+    """A layout's axes, by name."""
+    return tuple(axis_names(axes, mesh) for axes in dims)
+
+
 def _axes(mesh: DeviceMesh) -> tuple[tuple[str, int], ...]:
     return tuple(zip(mesh.names, mesh.shape, strict=True))
 
@@ -118,7 +125,7 @@ def _tensors(planned: Planned) -> Iterator[Tensor]:
     mesh = planned.network.mesh
     for path, op in planned.graph.distinct_leaves.items():
         value, layout = op.tensor, planned.program.layout(op, op.tensor)
-        spec = tuple(axis_names(axes, mesh) for axes in layout.dims)
+        spec = named(layout.dims, mesh)
         nbytes = layout.shard_bytes(value.nbytes, mesh.shape)
         role: Literal["argument", "result"] = "argument" if op.results else "result"
         yield Tensor(path, role, str(value.dtype), value.shape, spec, nbytes)

@@ -117,6 +117,7 @@ class Summary:
     machine: str
     mesh: tuple[tuple[str, int], ...]
     memory_limit_bytes: int
+    device_memory_bytes: int
     predicted: Figures
     baselines: tuple[Baseline, ...]
     scheme: Scheme

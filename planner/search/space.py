@@ -144,8 +144,8 @@ def _copy_key(holder: Holder, classes: Mapping[Op, Hashable]) -> Hashable:
 def _restrictions(
     mesh: DeviceMesh, pruned: bool, bundles: Bundles, decisions: int, nodes: int
 ) -> tuple[str, ...]:
-    found = ["cheap ops take the layout of the op that they are fused into"] if pruned else []
-    found += ["partial sums pass only through ops where reducing later can save"] if pruned else []
+    found = ["elementwise ops are sharded like the op that reads them"] if pruned else []
+    found += ["an all-reduce is put off only to merge or shrink it"] if pruned else []
     for bundle in (bundle for bundle in bundles if len(bundle) > 1):
         found.append(f"the axes {' and '.join(mesh.names[a] for a in bundle)} are used together")
     if nodes < decisions:

@@ -85,7 +85,7 @@ def test_the_verdict_is_on_the_first_screen(browser, visit, plan):
 def test_names_stay_text_and_nothing_is_loaded(browser, visit, plan):
     path = f"weights/{MARKUP}"
     other = plan.what_if({path: P(None, "model")})
-    for page in (plan.report(), plan.explain(path, most=1), plan.diff(other)):
+    for page in (plan.report(), plan.explain(path, max_layouts=1), plan.diff(other)):
         address = visit(page)
         assert path in text_of(browser)
         assert browser.title == page.splitlines()[0]

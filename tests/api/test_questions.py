@@ -44,7 +44,7 @@ def loaded(plan, tmp_path_factory):
 
 @pytest.mark.parametrize("path", ["params/up", "batch", "out"])
 def test_each_alternative_costs_what_pinning_it_does(plan, path):
-    data = json.loads(plan.explain(path, most=3).to_json())
+    data = json.loads(plan.explain(path, max_layouts=3).to_json())
     assert len(data["alternatives"]) == 3
     assert data["chosen"]["predicted"]["step_seconds"] == plan.cost.step_seconds
     for option in data["alternatives"]:
@@ -59,7 +59,7 @@ def test_an_explanation_names_the_runner_up_and_what_it_adds(plan):
     assert "No layout that was solved is faster" in text
     assert "adds" in text
     assert "all_gather over data +" in text
-    assert "<table>" in plan.explain("params/up", most=1)._repr_html_()
+    assert "<table>" in plan.explain("params/up", max_layouts=1)._repr_html_()
 
 
 def test_a_pin_is_named_with_what_it_costs(plan):
@@ -73,7 +73,7 @@ def test_a_pin_is_named_with_what_it_costs(plan):
 def test_a_layout_that_does_not_fit_is_said_not_to(plan):
     tight = plan.what_if(memory_limit=4000)
     assert tight.cost.peak_bytes <= tight.memory_limit == 4000 < plan.memory_limit
-    assert "fit in 3.91 KiB with it replicated" in flat(tight.explain("params/up", most=1))
+    assert "fit in 3.91 KiB with it replicated" in flat(tight.explain("params/up", max_layouts=1))
     with pytest.raises(tp.InfeasibleError):
         tight.what_if({"params/up": P()})
 
@@ -89,8 +89,8 @@ def test_a_bad_question_gets_a_way_out(plan):
         plan.explain("params")
     with pytest.raises(tp.PlanError, match="a path or a node"):
         plan.explain(["params"])
-    with pytest.raises(tp.PlanError, match="most"):
-        plan.explain("batch", most=0)
+    with pytest.raises(tp.PlanError, match="max_layouts"):
+        plan.explain("batch", max_layouts=0)
     with pytest.raises(tp.PlanError, match="does not divide"):
         plan.what_if({"params/odd": P("data")})
     with pytest.raises(tp.PlanError, match="load_plan"):
@@ -103,7 +103,7 @@ def test_repeated_layers_change_together():
 
     found = tp.plan_sharding(deep, [distinct(8, 8)] * 3, distinct(4, 8), mesh=slow_mesh(2))
     same = found.what_if({"weights": P(None, "a")})
-    assert "changing 3 alike tensors" in same.explain("weights/*", most=1)
+    assert "changing 3 alike tensors" in same.explain("weights/*", max_layouts=1)
 
 
 def test_a_what_if_is_the_plan_with_those_pins_and_leaves_the_first_alone(plan):
@@ -119,7 +119,7 @@ def test_a_what_if_is_the_plan_with_those_pins_and_leaves_the_first_alone(plan):
 
 
 def test_a_loaded_plan_answers_alike(plan, loaded):
-    assert loaded.explain("params/up", most=2) == plan.explain("params/up", most=2)
+    assert loaded.explain("params/up", max_layouts=2) == plan.explain("params/up", max_layouts=2)
     pins = {"params/up": P("data")}
     assert loaded.what_if(pins).fingerprint == plan.what_if(pins).fingerprint
     assert "run the same ops" in plan.diff(loaded)
@@ -140,7 +140,7 @@ def test_nodes_can_be_asked_about_and_keep_their_own_pins():
     x = ops.variable((8, 16), name="x", sharding=P("data"))
     hidden = ops.relu(x @ ops.variable((16, 64), name="w"))
     found = tp.plan_sharding(ops.reduce(hidden, "sum"), mesh=MESH)
-    assert "float32[8,64]" in found.explain(hidden, most=2)
+    assert "float32[8,64]" in found.explain(hidden, max_layouts=2)
     assert "held by the pin on" in flat(found.explain(x))
     assert found.what_if({"w": P("model")}).spec("w") == tp.ShardingSpec.tiled((2, 4), (1, -1))
     with pytest.raises(tp.PlanError, match="conflicts"):

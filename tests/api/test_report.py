@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import functools
 import json
 import pickle
@@ -171,7 +172,7 @@ def test_a_chosen_copy_says_what_splitting_would_take():
     found = tp.plan_sharding(layer, shaped(8, 16), shaped(16, 16), mesh=fast, pins={"out": P()})
     (w,) = (x for x in found.report().summary.replicated if x.name == "w")
     seconds = fast.collective_seconds("all_gather", 16 * 16 * 4, ["data"])
-    assert f"would take {seconds * 1e6:.2f} µs" in w.reason
+    assert f"gather it ({seconds * 1e6:.2f} µs" in w.reason
 
 
 def test_a_deep_model_has_a_row_for_each_parameter():
@@ -240,3 +241,25 @@ def test_control_characters_in_names_are_spelt_out():
     report = tp.plan_sharding(lambda d: d, {"a\n\x1b[2J\ud800": shaped(8)}, mesh=LINE).report()
     assert r"d/a\n\x1b[2J\ud800" in report
     assert r"d/a\n\x1b[2J\ud800" in report.to_html().encode().decode()
+
+
+def test_two_numbers_fold_only_if_every_pair_is_there():
+    kinds = {f"b{i}/d{j}": 0 for i in range(3) for j in range(2) if i or j}
+    assert {x[:2] for x in fold_trees(kinds, among=kinds)} == {("b*/d0", "1-2"), ("b*/d1", "0-2")}
+
+
+def test_a_limit_above_the_devices_memory_is_not_called_a_fit():
+    small = slow_mesh(2, memory_bytes=1024)
+    report = tp.plan_sharding(
+        layer, shaped(8, 64), shaped(64, 64), mesh=small, memory_limit="1MiB"
+    ).report()
+    assert "Fits only the limit" in flat(report)
+    assert "but a device has 1.00 KiB" in report
+
+
+def test_a_search_that_proved_nothing_is_judged_by_the_floor(plan):
+    summary = plan.report().summary
+    search = dataclasses.replace(
+        summary.search, gap=1.0, floor_seconds=0.9 * plan.cost.step_seconds
+    )
+    assert "Proven within 10.00%" in Report(dataclasses.replace(summary, search=search))
