@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from matplotlib import ticker
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
+from matplotlib.axis import Axis, XAxis
 
 from torusplan.plan import Plan
 from torusplan.planner.errors import InvalidTypeError
@@ -19,6 +19,8 @@ BLUE, SKY, GREEN = "#0072B2", "#56B4E9", "#009E73"
 ORANGE, RED, PINK, YELLOW = "#E69F00", "#D55E00", "#CC79A7", "#F0E442"
 GREY, PALE = "#666666", "#DDDDDD"
 LETTER_WIDTH = 0.62  # Of the font's size, on average.
+# What a layout engine may leave of an axes' width, once it has made room for labels.
+SURE_SHARE = 0.85
 
 
 def canvas(ax: Axes | None, inches: tuple[float, float] = (7, 4)) -> Axes:
@@ -60,6 +62,11 @@ def size_points(ax: Axes) -> tuple[float, float]:
     return ax.bbox.width * 72 / ax.figure.dpi, ax.bbox.height * 72 / ax.figure.dpi
 
 
+def is_narrow(ax: Axes) -> bool:
+    """Whether the axes need smaller text, as one cell of a grid does."""
+    return size_points(ax)[0] < 280
+
+
 def wrapped(ax: Axes, lines: Sequence[str], font_points: float) -> str:
     """Literal text that is no wider than the axes."""
     letters = max(30, int(size_points(ax)[0] / font_points / 0.5))
@@ -68,12 +75,37 @@ def wrapped(ax: Axes, lines: Sequence[str], font_points: float) -> str:
 
 def set_title(ax: Axes, *lines: str) -> None:
     """A title that is no wider than the axes."""
-    ax.set_title(wrapped(ax, lines, 11), fontsize=11)
+    points = 9 if is_narrow(ax) else 11
+    ax.set_title(wrapped(ax, lines, 1.15 * points), fontsize=points)  # Names have wide letters.
 
 
 def set_caption(ax: Axes, lines: Sequence[str]) -> None:
     """Notes in the place of the horizontal label, for which layout engines leave room."""
-    ax.set_xlabel(wrapped(ax, lines, 9), fontsize=9, loc="left", multialignment="left")
+    points = 7 if is_narrow(ax) else 9
+    ax.set_xlabel(wrapped(ax, lines, points), fontsize=points, loc="left", multialignment="left")
+
+
+def set_legend(ax: Axes) -> None:
+    """A legend in as many columns as fit, in a band above the data. Call it last."""
+    handles, labels = ax.get_legend_handles_labels()
+    width = SURE_SHARE * size_points(ax)[0]
+    points = 7 if is_narrow(ax) else 8
+    letters = max(12, int(width / points / 0.55) - 3)
+    labels = [textwrap.fill(label, letters) for label in labels]
+    style = {"handlelength": 1.6, "handletextpad": 0.5, "columnspacing": 1, "framealpha": 1}
+    for columns in range(len(labels), 0, -1):
+        legend = ax.legend(
+            handles, labels, loc="upper left", ncols=columns, fontsize=points, **style
+        )
+        extent = legend.get_window_extent()
+        if extent.width <= SURE_SHARE * ax.bbox.width:
+            break
+    # Or a layout engine would shrink the axes for it, which makes it stick out further.
+    legend.set_in_layout(False)
+    band = min(extent.height / ax.bbox.height + 0.02, 0.6)
+    scale = ax.yaxis.get_transform()
+    bottom, top = scale.transform(ax.get_ylim())
+    ax.set_ylim(top=scale.inverted().transform([bottom + (top - bottom) / (1 - band)])[0])
 
 
 def bare(ax: Axes) -> None:
@@ -84,19 +116,22 @@ def bare(ax: Axes) -> None:
 def in_seconds(axis: Axis) -> None:
     """Label an axis of seconds."""
     axis.set_major_formatter(ticker.EngFormatter(unit="s"))
-    _round_logarithms(axis)
+    if axis.get_scale() == "log":
+        _round_logarithms(axis)
+    else:
+        axis.set_major_locator(_RoundLocator(binary=False))
 
 
 def in_bytes(axis: Axis) -> None:
     """Label an axis of bytes, at round binary sizes."""
-    axis.set_major_locator(_BinaryLocator(logarithmic=axis.get_scale() == "log"))
+    axis.set_major_locator(_RoundLocator(binary=True))
     axis.set_minor_locator(ticker.NullLocator())
     axis.set_major_formatter(lambda nbytes, _: short_bytes(nbytes))
 
 
 def in_counts(axis: Axis, counts: Sequence[int]) -> None:
     """Label a logarithmic axis at these counts."""
-    axis.set_major_locator(ticker.FixedLocator(sorted(set(counts)), nbins=8))
+    axis.set_major_locator(ticker.FixedLocator(sorted(set(counts)), nbins=_most_ticks(axis)))
     axis.set_minor_locator(ticker.NullLocator())
     axis.set_major_formatter("{x:,.0f}")
 
@@ -113,25 +148,34 @@ def _power_of_1024(nbytes: float) -> int:
 
 def _round_logarithms(axis: Axis) -> None:
     """Give a logarithmic axis enough labels, even if it spans less than a decade."""
-    if axis.get_scale() == "log":
-        low, high = axis.get_view_interval()
-        subs = (1,) if high > 300 * low else (1, 2, 5) if high > 8 * low else (1, 1.5, 2, 3, 5, 7)
-        axis.set_major_locator(ticker.LogLocator(subs=subs))
-        axis.set_minor_locator(ticker.NullLocator())
+    low, high = axis.get_view_interval()
+    subs = (1,) if high > 300 * low else (1, 2, 5) if high > 8 * low else (1, 1.5, 2, 3, 5, 7)
+    axis.set_major_locator(ticker.LogLocator(subs=subs))
+    axis.set_minor_locator(ticker.NullLocator())
 
 
-class _BinaryLocator(ticker.Locator):
-    def __init__(self, logarithmic: bool) -> None:
-        self._logarithmic = logarithmic
+def _most_ticks(axis: Axis) -> int:
+    """The gaps between ticks that leave room for labels such as "512 MiB"."""
+    space = axis.get_tick_space()  # Along x, it allows a label three times the font's size.
+    return max(2, min(space * 3 // 5 if isinstance(axis, XAxis) else space, 7))
+
+
+class _RoundLocator(ticker.Locator):
+    """As many round ticks as fit when the axis is drawn."""
+
+    def __init__(self, binary: bool) -> None:
+        self._binary = binary
 
     def __call__(self) -> Sequence[float]:
         assert self.axis
         return self.tick_values(*sorted(self.axis.get_view_interval()))
 
     def tick_values(self, vmin: float, vmax: float) -> Sequence[float]:
-        if self._logarithmic:
-            powers = ticker.MaxNLocator(7, integer=True, steps=[1, 2, 5, 10])
+        assert isinstance(self.axis, Axis)
+        most = _most_ticks(self.axis)
+        if self.axis.get_scale() == "log":
+            powers = ticker.MaxNLocator(most, integer=True, steps=[1, 2, 5, 10])
             return [2.0**x for x in powers.tick_values(math.log2(vmin), math.log2(vmax))]
-        unit = 1024 ** _power_of_1024(vmax)
-        evenly = ticker.MaxNLocator(6, steps=[1, 2, 5, 10])
+        unit = 1024 ** _power_of_1024(vmax) if self._binary else 1
+        evenly = ticker.MaxNLocator(most, steps=[1, 2, 5, 10])
         return [unit * x for x in evenly.tick_values(vmin / unit, vmax / unit)]

@@ -57,18 +57,23 @@ def graph(plan: Plan, *, start: int | None = None, count: int = 16, ax: Axes | N
     scale = 1 if is_new else min(1, *(_canvas.size_points(ax) / needed))
     for (tail, head), path in drawing.paths.items():
         _draw_edge(ax, path, resharded="collective" in (tail.kind, head.kind))
+    dashed = {box for box in dag if box.kind != "leaf" and box not in window}
     for box, place in drawing.places.items():
-        _draw_box(ax, box, place, scale, outside=box.kind != "leaf" and box not in window)
+        _draw_box(ax, box, place, scale, outside=box in dashed)
     ax.set(xlim=(middle - letters / 2, middle + letters / 2), ylim=(rows - 0.5, -0.5))
     _canvas.bare(ax)
     _canvas.set_title(ax, f"Ops and reshards on a {plan.mesh.shape} mesh")
-    notes = ["Orange edges are reshards, with their predicted bytes per device."]
+    if any(box.kind == "collective" for box in dag):
+        notes = ["Orange edges are reshards, with their predicted bytes per device."]
+    else:
+        notes = ["No collective runs between these ops."]
     if contract:
         notes[0] += f" Of {ops:,} ops, the light ones are merged into the box before (+n)."
     if not whole:
         notes.append(
             f"Only ops and collectives {start:,} to {start + len(window) - 1:,} of {len(steps):,} "
-            "are drawn: start= moves the window. Dashed boxes feed it; other inputs are hidden."
+            "are drawn, with some of their inputs: start= moves the window."
+            + (" Dashed boxes are outside it." if dashed else "")
         )
     _canvas.set_caption(ax, notes)
     return ax
@@ -114,4 +119,5 @@ def _draw_box(ax: Axes, box: Box, place: Point, scale: float, outside: bool) -> 
         "linewidth": 0.7,
     }
     label, size = _canvas.literal(box.label), _FONT_POINTS * scale
-    ax.text(*place, label, ha="center", va="center", size=size, color="black", bbox=frame)
+    text = ax.text(*place, label, ha="center", va="center", size=size, color="black", bbox=frame)
+    text.set_in_layout(False)

@@ -79,14 +79,18 @@ def link_traffic(plan: Plan, *, ax: Axes | None = None) -> Axes:
     notes = [
         _describe(planned.network, axis, way, busier[axis].max()) for axis, way in ways.items()
     ]
+    if notes and not busier.any():
+        notes.append("The step sends nothing between chips.")
     if averaged_share:
         notes.append(
             f"{averaged_share:.0%} of the bytes take one ring, on a path that the compiler picks. "
             "They are averaged over its group's links: those on the path carry more."
         )
     _canvas.set_caption(ax, notes or ["One chip has no links."])
-    bar = ax.figure.colorbar(links, ax=ax, label="Predicted bytes a step, the busier way")
-    _canvas.in_bytes(bar.ax.yaxis)
+    if busier.any():
+        bar = ax.figure.colorbar(links, ax=ax)
+        bar.set_label("Predicted bytes a step,\nthe busier way", size=9)
+        _canvas.in_bytes(bar.ax.yaxis)
     return ax
 
 

@@ -49,13 +49,13 @@ def memory_timeline(plan: Plan, *, ax: Axes | None = None) -> Axes:
     in_view = limit <= 2 * peak  # Any higher, and it would flatten the rest.
     label = f"limit: {format_bytes(limit)}{'' if in_view else ', far above'}"
     ax.axhline(limit, color=_canvas.RED, linestyle="--", label=label)
-    ax.set(xlim=(0, 1), ylim=(0, 1.35 * (limit if in_view else peak) or 1))
+    ax.set(xlim=(0, 1), ylim=(0, 1.08 * (max(limit, peak) if in_view else peak) or 1))
     _mark_loops(ax, program, len(total) - 1)
     ax.xaxis.set_major_formatter("{x:.0%}")
     _canvas.in_bytes(ax.yaxis)
     ax.set(xlabel="Ops in running order", ylabel="Predicted memory per device")
     _canvas.set_title(ax, "Memory over one step")
-    ax.legend(loc="upper left", ncols=2, fontsize=8, frameon=False)
+    _canvas.set_legend(ax)
     return ax
 
 
@@ -81,7 +81,7 @@ def frontier(
     peaks, times = zip(*points, strict=True)
     ax.step(peaks, times, "o-", where="post", color=_canvas.BLUE, label="best plan within a limit")
     colours = _canvas.RED, _canvas.ORANGE, _canvas.GREEN, _canvas.PINK
-    styles = itertools.cycle(zip("*s^D", (15, 9, 9, 8), colours, strict=True))
+    styles = itertools.cycle(zip("*s^D", (13, 8, 8, 7), colours, strict=True))
     for row, (marker, size, colour) in zip(plan.baselines().itertuples(), styles, strict=False):
         point, name = (row.peak_bytes, row.step_seconds), _canvas.literal(row.scheme)
         ax.plot(
@@ -98,7 +98,7 @@ def frontier(
     ax.set(xlabel="Predicted peak memory per device", ylabel="Predicted time a step")
     _canvas.set_title(ax, f"Time against memory on {_canvas.name_of(plan.mesh.priced_machine)}")
     ax.grid(color=_canvas.PALE)
-    ax.legend(fontsize=8, labelspacing=0.8)
+    _canvas.set_legend(ax)
     return ax
 
 

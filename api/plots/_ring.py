@@ -60,7 +60,7 @@ def torus_vs_ring(
     ax.loglog(
         xs, torus, color=_canvas.BLUE, marker=marker, label="switches" if switched else "torus"
     )
-    label = f"flat ring: {ring[0] / torus[0]:.1f} to {ring[-1] / torus[-1]:.1f} times as long"
+    label = f"flat ring: {_how_long(np.divide(ring, torus))}"
     ax.loglog(xs, ring, "--", color=_canvas.ORANGE, marker=marker, label=label)
     if over == "payload":
         _canvas.in_bytes(ax.xaxis)
@@ -70,8 +70,15 @@ def torus_vs_ring(
     ax.set(xlabel=xlabel, ylabel="Predicted time")
     _canvas.set_title(ax, f"All-reduce {title}")
     ax.grid(color=_canvas.PALE)
-    ax.legend(fontsize=9)
+    _canvas.set_legend(ax)
     return ax
+
+
+def _how_long(ratios: np.ndarray) -> str:
+    least, most = f"{ratios.min():.1f}", f"{ratios.max():.1f}"
+    if least != most:
+        return f"{least} to {most} times as long"
+    return "about as long" if most == "1.0" else f"{most} times as long"
 
 
 def _priced(model: object) -> _Model:

@@ -1,11 +1,12 @@
 """Which device holds which part of a tensor."""
 
 import math
+import re
 
 import numpy as np
 from matplotlib import colors, ticker
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
+from matplotlib.axis import Axis, XAxis
 
 from torusplan.plan import Plan
 from torusplan.planner.graph.ir import Value
@@ -79,13 +80,14 @@ def _slice(
 
 def _label_cells(ax: Axes, grid: np.ndarray, slices: list[str], fills: np.ndarray) -> bool:
     """Write the longest kind of label that fits in a cell, and say whether one did."""
-    width, height = np.divide(_canvas.size_points(ax), grid.shape[::-1])
+    width, height = _canvas.SURE_SHARE * np.divide(_canvas.size_points(ax), grid.shape[::-1])
     stacked = [text.replace(", ", ",\n") for text in slices]
-    for labels in (slices, stacked, list(map(str, range(len(slices))))):
+    broken = [re.sub(r"(?<=\d):", ":\n", text) for text in stacked]
+    for labels in (slices, stacked, broken, list(map(str, range(len(slices))))):
         letters = max(len(line) for label in labels for line in label.split("\n"))
         lines = labels[0].count("\n") + 1
         points = min(9, width / (letters * _canvas.LETTER_WIDTH + 0.3), height / (1.4 * lines))
-        if points >= 6.5:
+        if points >= 7:
             for (row, column), index in np.ndenumerate(grid):
                 ink = "black" if fills[index, :3] @ (0.3, 0.6, 0.1) > 0.45 else "white"
                 ax.text(column, row, labels[index], ha="center", va="center", size=points, c=ink)
@@ -97,7 +99,8 @@ def _name_axes(axis: Axis, mesh: DeviceMesh, along: range) -> None:
     """Label one side of the picture with the coordinates of the mesh axes that run along it."""
     sizes = [mesh.shape[index] for index in along]
     count = math.prod(sizes)
-    most = 16 if len(sizes) < 2 or axis.axis_name == "y" else 8  # type: ignore[attr-defined]
+    is_wide = len(sizes) > 1 and isinstance(axis, XAxis)
+    most = np.clip(axis.get_tick_space() * (1 if is_wide else 1.5), 2, 16)
     ticks = range(0, count if sizes else 0, math.ceil(count / most))
     axis.set_ticks(ticks, [",".join(map(str, np.unravel_index(x, sizes))) for x in ticks], size=8)
     axis.set_ticks(np.arange(0.5, count - 1) if count <= 64 else [], minor=True)

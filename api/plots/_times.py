@@ -29,6 +29,7 @@ def time_breakdown(plan: Plan, *, ax: Axes | None = None) -> Axes:
         ax.barh(ys, exposed, 0.5, compute, color=_canvas.ORANGE, label="exposed communication"),
         ax.barh(ys + 0.32, hidden, 0.14, color=_canvas.SKY, label="hidden communication"),
     ]
+    points = 7 if _canvas.is_narrow(ax) else 9
     for y, row in enumerate(rows.itertuples()):
         label = format_seconds(row.step_seconds)
         if not row.fits:
@@ -42,17 +43,21 @@ def time_breakdown(plan: Plan, *, ax: Axes | None = None) -> Axes:
             (4, 0),
             textcoords="offset points",
             va="center",
-            fontsize=9,
+            fontsize=points,
+            in_layout=False,
             color=colour,
         )
-    ax.set_yticks(ys, [_canvas.literal(textwrap.fill(name, 18)) for name in rows.scheme])
-    ax.set(xlim=(0, 1.25 * rows.step_seconds.max() or 1), ylim=(len(rows) + 0.1, -0.55))
+    names = [_canvas.literal(textwrap.fill(name, 20)) for name in rows.scheme]
+    ax.set_yticks(ys, names, size=points)
+    width = _canvas.SURE_SHARE * _canvas.size_points(ax)[0]
+    for_bars = max(
+        1 - points * (6 if rows.fits.all() else 8) / width, 0.3
+    )  # The rest is for the labels.
+    ax.set(xlim=(0, rows.step_seconds.max() / for_bars or 1), ylim=(len(rows) - 0.45, -0.45))
     ax.set_xlabel("Predicted time a step")
     _canvas.in_seconds(ax.xaxis)
-    ax.locator_params(axis="x", nbins=5)
     _canvas.set_title(ax, f"Step time on {_canvas.name_of(plan.mesh.priced_machine)}")
-    spacing = {"handlelength": 1, "handletextpad": 0.4, "columnspacing": 1}
-    ax.legend(loc="lower left", ncols=3, fontsize=8, frameon=False, **spacing)
+    _canvas.set_legend(ax)
     return ax
 
 
@@ -90,7 +95,7 @@ def scaling(plans: "Iterable[Plan] | pd.DataFrame", *, ax: Axes | None = None) -
     smallest = fastest[sizes[0]].mesh.priced_machine
     _canvas.set_title(ax, f"Scaling from {_canvas.name_of(smallest)}")
     ax.grid(color=_canvas.PALE)
-    ax.legend(fontsize=9)
+    _canvas.set_legend(ax)
     return ax
 
 

@@ -101,6 +101,39 @@ def test_a_plot_draws_only_into_its_axes_and_refuses_other_things(name, plan):
     assert matplotlib.rcParams == settings and not pyplot.get_fignums()
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("time_breakdown", "memory_timeline", "link_traffic", "shards"),
+        ("frontier", "scaling", "graph", "torus_vs_ring"),
+    ],
+)
+def test_small_cells_keep_their_width_and_nothing_overprints(names, plan):
+    figure = Figure(figsize=(8, 6), layout="constrained")
+    cells = [DRAW[x](plan, ax=ax) for x, ax in zip(names, figure.subplots(2, 2).flat, strict=True)]
+    figure.draw_without_rendering()
+    for ax in cells:
+        assert ax.bbox.width > 2 * figure.dpi
+        low, high = ax.get_xlim()
+        ticks = [x for x in ax.get_xticklabels() if low <= x.get_position()[0] <= high]
+        boxes = [x.get_window_extent() for x in ticks]
+        assert not any(a.overlaps(b) for a, b in itertools.pairwise(boxes))
+        if legend := ax.get_legend():
+            box = legend.get_window_extent()
+            assert all(ax.bbox.contains(*corner) for corner in box.corners())
+            marked = (x.get_xydata() for x in ax.lines if x.get_marker() != "None")
+            assert not any(box.count_contains(ax.transData.transform(x)) for x in marked)
+
+
+def test_what_is_not_drawn_is_not_described():
+    quiet = reshard(slow_mesh(2), P("a"), P("a"))
+    first, second, third = Figure().subplots(3)
+    assert "sends nothing" in caption(plots.link_traffic(quiet, ax=first))
+    assert first.collections[0].colorbar is None
+    assert "Orange" not in caption(plots.graph(quiet, ax=second))
+    assert plots.torus_vs_ring("ring:8", ax=third).lines[1].get_label().endswith("about as long")
+
+
 def test_without_axes_a_plot_makes_its_own_figure(plan):
     ax = plots.memory_timeline(plan)
     assert pyplot.get_fignums() == [ax.figure.number]
@@ -287,6 +320,8 @@ def test_a_long_graph_shows_the_window_that_communicates(ax):
     assert len(ax.texts) < 12 and any("\nover a" in text for text in texts(ax))
     ax.clear()
     assert "collectives 2 to 7 of" in caption(plots.graph(plan, start=2, count=6, ax=ax))
+    assert "Dashed" in caption(ax)
+    assert "Dashed" not in caption(plots.graph(plan, start=0, count=6, ax=ax))
 
 
 def test_a_users_names_are_not_read_as_mathematics():
