@@ -83,9 +83,12 @@ def _transformer(
         args = transformer.inference_shapes(config, new_tokens)
     params = args[0]["params"] if mode == "train" else args[1]
     doing = {"train": "training on", "prefill": "prefill of", "decode": "one more token for"}[mode]
+    tokens = f"{batch * length:,} tokens"
+    if mode == "decode":
+        tokens = f"{batch:,} new, with {tokens} cached"
     notes = (
         f"Model: {name}, with {_count(params):,} parameters in {config.num_layers} layers.",
-        f"Step: {doing} a batch of {batch:,}, of length {length:,} ({batch * length:,} tokens).",
+        f"Step: {doing} a batch of {batch:,}, of length {length:,} ({tokens}).",
         f"Assumed: {'; '.join(_assumptions(config, mode))}.",
         *caveats,
     )

@@ -1,6 +1,7 @@
 """`torusplan cost`: collectives on a torus, against a flat ring."""
 
 import argparse
+import textwrap
 
 from torusplan.commands.outputs import table
 from torusplan.planner.errors import InvalidValueError
@@ -9,13 +10,23 @@ from torusplan.planner.hardware.machine import Machine
 from torusplan.planner.hardware.network import KINDS, Network
 from torusplan.planner.units import format_bytes, format_seconds
 
+_CLASSIC = "By the classic model, which plans use only with --cost-model classic:"
+_WHY = (
+    "Classic sends the whole buffer one way round each axis in turn; multiport uses all links at "
+    "once."
+)
+
 
 def run(options: argparse.Namespace) -> None:
     """Print the classic report; for a machine, the default model's figures too."""
     link = {key: x for key in ("alpha", "beta") if (x := getattr(options, key)) is not None}
     if options.machine is None:
         dims = options.dims or TorusCostModel.optimize_dimensions(options.nodes)
-        print(TorusCostModel(_in_three(dims), **link).generate_report(options.payload))
+        report = TorusCostModel(_in_three(dims), **link).generate_report(options.payload)
+        print(
+            f"{_CLASSIC}\n{report}\n\nPlans use the multiport model by default: "
+            f"`torusplan cost --machine NAME` gives its times.\n{_WHY}"
+        )
         return
     if link:
         raise InvalidValueError(
@@ -43,8 +54,9 @@ def _multiport(machine: Machine, nbytes: int) -> str:
         speedup = ring / own if own else 1.0
         rows.append((kind, format_seconds(own), format_seconds(ring), f"{speedup:.2f}x"))
     return (
-        f"{machine}\n\n{format_bytes(nbytes)} over all {machine.num_devices:,} devices, predicted "
-        f"by the multiport model, which plans use by default\n{table(rows)}"
+        f"{machine}\n\nBy the multiport model, which plans use by default:\n"
+        f"{format_bytes(nbytes)} over all {machine.num_devices:,} devices (predicted)\n"
+        + textwrap.indent(table(rows), "  ")
     )
 
 
@@ -54,5 +66,4 @@ def _classic(machine: Machine, nbytes: int) -> str:
     if not is_uniform or len(machine.shape) > 3 or any(x.switch for x in machine.links):
         return "The classic model is left out: it is for one torus of up to three like axes."
     model = TorusCostModel(_in_three(machine.shape), link.latency, link.bandwidth)
-    heading = "By the classic model, which runs one full one-way ring after another:"
-    return f"{heading}\n{model.generate_report(nbytes)}"
+    return f"{_CLASSIC}\n{model.generate_report(nbytes)}\n\n{_WHY}"

@@ -7,13 +7,14 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from torusplan.commands import typed
-from torusplan.commands.models import ATTENTIONS, BUILT_IN, DTYPES, MODES
+from torusplan.commands.models import ATTENTIONS, BUILT_IN, DTYPES, MODES, dtype_named
 from torusplan.commands.typed import Parser, argument
 from torusplan.planner.checks import suggestion
 from torusplan.planner.hardware.presets import parse_shape
 from torusplan.planner.units import parse_bytes, parse_count
 
 _MACHINE = "such as v5p-128, tpu-v5e:8x16, h100-32 or lab.toml; see `torusplan machines`"
+_ONLY_IN_PYTHON = ("explain", "what_if", "verify")
 _SAVED = "a saved plan, or a JSON report"
 
 
@@ -38,6 +39,11 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         parser.exit(2, parser.format_help())
     if words[0] in commands.choices:
         commands.choices[words[0]].check_flags(words[1:])
+    elif (method := words[0].replace("-", "_")) in _ONLY_IN_PYTHON:
+        parser.error(
+            f"{method} is not a command, but a method of a plan in Python: `torusplan plan ... -o "
+            f"plan.json` prints the lines that open the plan; then call plan.{method}(...)"
+        )
     elif not words[0].startswith("-"):
         parser.error(f"unknown command {words[0]!r}.{suggestion(words[0], commands.choices)}")
     else:
@@ -50,13 +56,21 @@ def _plan(parser: Parser) -> None:
 
     It needs no accelerator. Every figure is predicted.
     """
-    parser.add_argument("--machine", required=True, action="append", metavar="NAME", help=_MACHINE)
+    parser.add_argument(
+        "--machine",
+        required=True,
+        action="extend",
+        type=typed.machines,
+        metavar="NAME",
+        help=_MACHINE,
+    )
     _add_model(parser)
     add = _add_search(parser).add_argument
     add(
         "--mesh",
         type=argument(typed.mesh),
-        help="the logical mesh, such as 16x4 or data=16,model=4; default: the best one found",
+        help="the logical mesh, such as 16x4 or data=16,model=4 (a named size may be -1, for "
+        "the rest); default: the best one found",
     )
     add(
         "--pin",
@@ -76,9 +90,10 @@ def _compare(parser: Parser) -> None:
     parser.add_argument(
         "--machine",
         required=True,
-        action="append",
+        action="extend",
+        type=typed.machines,
         metavar="NAME",
-        help=f"give it once for each machine, {_MACHINE}",
+        help=f"repeat it, or put commas between names, {_MACHINE}",
     )
     _add_model(parser)
     _add_search(parser)
@@ -185,7 +200,12 @@ def _add_model(parser: Parser) -> None:
     )
     add("--length", "--seq-len", type=count, metavar="N", help="tokens a sequence; default: 4k")
     add("--mode", **_one_of(MODES), help="default: train")
-    add("--dtype", **_one_of(DTYPES), help="what the layers compute in; default: bfloat16")
+    add(
+        "--dtype",
+        type=argument(dtype_named),
+        choices=DTYPES,
+        help="what the layers compute in, or bf16, fp16, fp32; default: bfloat16",
+    )
     add("--attention", **_one_of(ATTENTIONS), help="default: fused, as flash attention is")
     add("--checkpoint", action=switch, help="recompute each layer when training; default: on")
     add("--scan", action=switch, help="loop over the layers, which plans faster; default: on")

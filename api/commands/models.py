@@ -33,6 +33,9 @@ BUILT_IN = {
     "tiny-resnet": ("resnet", "TINY"),
     "tiny-mlp": ("mlp", "TINY"),
 }
+_SHORT_DTYPES = {"bf16": "bfloat16"} | {
+    f"{prefix}{bits}": f"float{bits}" for prefix in ("f", "fp") for bits in (16, 32)
+}
 _FUNCTION = re.compile(r"(.+):([^\W\d][\w.]*)")
 
 
@@ -67,7 +70,9 @@ def find_model(name: str, settings: Mapping[str, Any], num_devices: int) -> Mode
     from torusplan.commands import built_in  # It imports JAX.
 
     given = {key: settings[key] for key in SETTINGS if settings.get(key) is not None}
-    for key, known in (("mode", MODES), ("dtype", DTYPES), ("attention", ATTENTIONS)):
+    if "dtype" in given:
+        given["dtype"] = dtype_named(given["dtype"])
+    for key, known in (("mode", MODES), ("attention", ATTENTIONS)):
         if key in given:
             given[key] = chosen(given[key], known)
     # A path comes first, so that a folder's own config is never passed over for a namesake.
@@ -80,6 +85,11 @@ def find_model(name: str, settings: Mapping[str, Any], num_devices: int) -> Mode
     if match := _FUNCTION.fullmatch(name):
         return own_code.load(match[1], match[2], given)
     raise InvalidValueError(_unknown(name))
+
+
+def dtype_named(word: str) -> str:
+    """The one of `DTYPES` that `word` is, in full or as in `bf16`, `fp16` and `f32`."""
+    return _SHORT_DTYPES.get(str(word).strip().lower()) or chosen(word, DTYPES)
 
 
 def _bare(name: str) -> str:
@@ -100,10 +110,18 @@ def _unknown(name: str) -> str:
         return f"the folder {name} has no config.json"
     if name.lower().endswith(".json"):
         return f"there is no file {name}"
-    hint = suggestion(os.path.basename(name), BUILT_IN)
+    base = os.path.basename(name)
+    hint = suggestion(base, [x for x in BUILT_IN if _may_mean(base, x)])
     if "/" in name:
         hint += " It is not a file or folder here, and nothing is downloaded."
     return (
-        f"unknown model {name!r}.{hint} Give a Hugging Face config.json or its folder, "
-        f"module:function, or one of {', '.join(BUILT_IN)}"
+        f"unknown model {name!r}.{hint} For a model that is not built in, give its Hugging Face "
+        f"config.json (or the folder), or module:function. Built in: {', '.join(BUILT_IN)}"
     )
+
+
+def _may_mean(typed: str, name: str) -> bool:
+    """A slip of the letters, or a number left out. Other numbers name another model."""
+    ours, theirs = (re.findall(r"\d+", x) for x in (typed, name))
+    letters = {re.sub(r"\d", "", _bare(x)) for x in (typed, name)}
+    return not ours or ours == theirs or (set(ours) < set(theirs) and len(letters) == 1)

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import math
 import sys
 import time
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ from torusplan.commands.model import Model
 from torusplan.commands.models import find_model
 from torusplan.commands.outputs import check_outputs, deliver
 from torusplan.commands.own_code import blaming
-from torusplan.commands.typed import Dims
+from torusplan.commands.typed import REST, Dims
 from torusplan.plan import Plan
 from torusplan.planner.checks import suggestion
 from torusplan.planner.errors import InfeasibleError, InvalidValueError
@@ -39,7 +40,7 @@ def run(options: argparse.Namespace) -> None:
     try:
         plan = _with_notes(plan_model(model, mesh or machine, options, pins), model)
     except InfeasibleError as error:
-        raise _with_advice(error, model) from error
+        raise _with_advice(error, model, options) from error
     status("Pricing the baselines...")
     if options.output:
         plan.save(options.output)
@@ -98,6 +99,14 @@ def _mesh(options: argparse.Namespace, machine: Machine) -> DeviceMesh | None:
     if options.mesh is None:
         return None
     shape, names = options.mesh
+    if REST in shape:
+        others = math.prod(size for size in shape if size != REST)
+        if machine.num_devices % others:
+            raise InvalidValueError(
+                f"--mesh has no size for -1: the other axes make {others:,} devices, which does "
+                f"not divide the {machine.num_devices:,} of {machine.name}"
+            )
+        shape = tuple(machine.num_devices // others if size == REST else size for size in shape)
     if (axes := sum(size > 1 for size in shape)) > _MOST_MESH_AXES:
         raise InvalidValueError(
             f"--mesh has {axes} axes above 1, but the limit is {_MOST_MESH_AXES}: join some"
@@ -127,15 +136,24 @@ def _with_notes(plan: Plan, model: Model) -> Plan:
     return Plan(plan._source, plan._planned, model.notes)
 
 
-def _with_advice(error: InfeasibleError, model: Model) -> InfeasibleError:
+def _with_advice(
+    error: InfeasibleError, model: Model, options: argparse.Namespace
+) -> InfeasibleError:
     """The error, with advice in flags for a user who has written no Python."""
     lines = str(error).splitlines()
     if model.own_file is None:
         lines = [line for line in lines if "memory_limit" not in line]
-        lines.append(
-            "Try a larger --machine, a smaller --batch or --length, or leave out any --memory, "
-            "--pin or --no-checkpoint."
-        )
+        sizes = "--batch or --length" if "length" in model.settings else "--batch"
+        given = {
+            "--memory": options.memory,
+            "--mesh": options.mesh,
+            "--pin": options.pin,
+            "--no-checkpoint": options.checkpoint is False,
+            "--attention plain": options.attention == "plain",
+        }
+        flags = " or ".join(flag for flag, value in given.items() if value)
+        without = f", or leave out {flags}" if flags else ""
+        lines.append(f"Try a larger --machine, or a smaller {sizes}{without}.")
     return InfeasibleError("\n".join(lines), error.least_bytes, error.limit_bytes)
 
 

@@ -4,6 +4,7 @@ import argparse
 import ast
 import contextlib
 import math
+import os
 import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -17,6 +18,9 @@ from torusplan.planner.units import parse_count, parse_seconds
 _T = TypeVar("_T")
 _FIGURE = re.compile(r"(.*=)?--(memory(-limit)?|payload|alpha|beta|time-limit)=[\d.]+")
 _UNIT = re.compile(r"[kmgt]i?b(it)?(/s|ps)?|[mun\u00b5]?s|min", re.IGNORECASE)
+
+# The size of a mesh axis that takes the devices which the others leave.
+REST = -1
 
 # The mesh axes of each dimension; None leaves a dimension to the planner.
 Dims = tuple[tuple[str, ...] | None, ...]
@@ -78,9 +82,9 @@ def chosen(word: str, known: Collection[str]) -> str:
 
 
 def seconds(text: str) -> float:
-    """A time limit, such as `90`, `90s` or `2min`."""
+    """A time limit, such as `90`, `90s`, `2m` or `2min`."""
     with contextlib.suppress(PlanError):
-        if 0 < (limit := parse_seconds(text)) < math.inf:
+        if 0 < (limit := parse_seconds(re.sub(r"(?i)m\s*$", "min", text))) < math.inf:
             return limit
     raise InvalidValueError(f"expected a positive number of seconds, or '2min', got {text!r}")
 
@@ -98,14 +102,25 @@ def figure(key: str) -> Callable[[str], Any]:
 
 
 def mesh(text: str) -> tuple[tuple[int, ...], tuple[str, ...] | None]:
-    """The sizes and names in `16x4` or `data=16,model=4`."""
+    """The sizes and names in `16x4` or `data=16,model=4`. A named size may be `REST`."""
     if not re.search("[=:]", text):
         return parse_shape(text), None
-    pairs = [re.fullmatch(r"\s*(\w+)\s*[=:]\s*(\w+)\s*", part) for part in text.split(",")]
+    pairs = [re.fullmatch(r"\s*(\w+)\s*[=:]\s*(\w+|-1)\s*", part) for part in text.split(",")]
     axes = [pair.groups() for pair in pairs if pair]
     if len(axes) < len(pairs):
         raise InvalidValueError(f"cannot read {text!r}: write '16x4' or 'data=16,model=4'")
-    return tuple(parse_count(size) for _, size in axes), tuple(name for name, _ in axes)
+    shape = tuple(REST if size == "-1" else parse_count(size) for _, size in axes)
+    if shape.count(REST) > 1:
+        raise InvalidValueError(f"only one size may be -1, but {text!r} has {shape.count(REST)}")
+    return shape, tuple(name for name, _ in axes)
+
+
+def machines(text: str) -> list[str]:
+    """The names in `v5e-8,h100-8`. Only a file's can hold a comma, so one that exists is whole."""
+    if os.path.isfile(os.path.expanduser(text)):
+        return [text]
+    # A comma before a bare number is a slip within one shape, which the error should quote whole.
+    return [name.strip() for name in re.split(r",(?!\s*\d+\s*(?:[,)]|$))", text)]
 
 
 def pin(text: str) -> tuple[str, Dims]:

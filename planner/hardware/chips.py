@@ -184,8 +184,11 @@ def known_chip(name: str) -> Chip | None:
 
 
 def nearest_chip(name: str) -> Chip | None:
-    """The chip that a misspelt name is likely to mean."""
-    close = difflib.get_close_matches(_bare(name), _BY_BARE_NAME, n=1, cutoff=0.5)
+    """The chip that a misspelt name is likely to mean: one with its number, if there is any."""
+    bare = _bare(name)
+    numbers = re.findall(r"\d+", bare)
+    alike = [x for x in _BY_BARE_NAME if numbers and re.findall(r"\d+", x) == numbers]
+    close = difflib.get_close_matches(bare, alike or _BY_BARE_NAME, n=1, cutoff=0.5)
     return _BY_BARE_NAME[close[0]] if close else None
 
 

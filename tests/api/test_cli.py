@@ -16,6 +16,8 @@ import torusplan as tp
 from support import distinct, slow_mesh
 from torusplan import cli
 from torusplan.commands import built_in, typed
+from torusplan.commands.flags import parse
+from torusplan.commands.models import find_model
 from torusplan.models import _attention
 
 PAGE = Path(__file__).parents[2] / "docs" / "command-line.md"
@@ -135,6 +137,34 @@ def test_flags_reach_the_search_and_stdout_holds_only_the_result(run):
     assert "classic" in " ".join(report["assumptions"])
 
 
+def test_short_spellings(run):
+    words = "compare mlp --machine v5e-4,2xv5e-8 --machine a,b.toml --dtype BF16 --time-limit 2m"
+    Path("a,b.toml").touch()
+    options = parse(words.split())
+    assert options.machine == ["v5e-4", "2xv5e-8", "a,b.toml"]
+    assert (options.dtype, options.time_limit, typed.seconds("90s")) == ("bfloat16", 120, 90)
+    assert typed.seconds("500ms") == 0.5
+    assert "data=4, model=2" in run("plan mine:nodes --machine v5e-8 --mesh data=-1,model=2")[1]
+
+
+def test_decoding_says_which_tokens_are_cached():
+    model = find_model("tiny-gpt3", {"mode": "decode", "length": 5, "dtype": "f32"}, 1)
+    batch = model.settings["batch"]
+    assert f"({batch} new, with {5 * batch} tokens cached)" in model.notes[1]
+
+
+def test_a_page_is_not_called_a_damaged_plan(run):
+    Path("r.html").write_text("<!doctype html>")
+    for line in ("show r.html", "diff r.html r.html"):
+        code, _, err = run(line)
+        assert code == 2 and "is a web page" in err and "damaged" not in err
+
+
+def test_the_advice_on_memory_names_only_flags_that_were_given(run):
+    advice = run("plan tiny-mlp --machine v5e-1 --memory 1KiB")[2].splitlines()[-1]
+    assert advice == "Try a larger --machine, or a smaller --batch, or leave out --memory."
+
+
 def test_nodes_are_a_model(run):
     code, out, _ = run(f"plan mine:nodes {ON_FOUR}")
     assert code == 0 and "float32[8,4]" in out
@@ -167,10 +197,20 @@ def test_what_does_not_fit_is_exit_3_or_a_row(run):
         ("cost --nodes 99999999999999999999", "over the limit"),
         ("cost --machine v5e-4 --alpha 2us", "its own alpha"),
         ("show absent.json", "absent.json"),
+        ("show absent.html", "No such file"),
+        ("explain p.json", "plan.explain("),
+        ("machines v5x", "Did you mean 'tpu-v5"),
+        ("plan mlp --machine v5e-4,v5e-8", "use `torusplan compare`"),
+        ("compare mlp --machine v5e-4,tpu-v5e:2,2", "'tpu-v5e:2,2'"),
+        ("plan mlp --machine v5e-4 --mesh a=-1,b=3", "does not divide the 4"),
+        ("plan mlp --machine v5e-4 --mesh a=-1,b=-1", "only one size"),
         *(
             (f"plan {words} {ON_FOUR}", message)
             for words, message in [
                 ("lama3-70b", "Did you mean 'llama3-70b'"),
+                ("llama-70b", "Did you mean 'llama3-70b'"),
+                ("llama2-7b", "'llama2-7b'. For a model that is not built in"),
+                ("mistral-7b", "'mistral-7b'. For a model that is not built in"),
                 ("meta-llama/Llama-2-7b", "nothing is downloaded"),
                 (".", "has no config.json"),
                 ("mlp --machine v5e-8", "use `torusplan compare`"),
@@ -259,7 +299,13 @@ def test_machines_and_costs(run):
     assert all(chip in run("machines")[1] for chip in ("tpu-v5p", "gpu-h200"))
     assert "a switch of 2; 6.25 GB/s" in run("machines 2xv5p-128")[1]
     report = tp.TorusCostModel((4, 4, 4), 2e-6, 50e9).generate_report(10**6)
-    assert run("cost --nodes 64 --alpha 2 us --beta '400 Gbps' --payload 1MB")[1] == f"{report}\n"
+    assert run("cost --nodes 64 --alpha 2 us --beta '400 Gbps' --payload 1MB")[1].count(report) == 1
+    for flags in ("--dims 4x4x4", "--machine v5p-128"):
+        out = run(f"cost {flags}")[1]
+        assert (
+            f"--cost-model classic:\n{tp.TorusCostModel((4, 4, 4)).generate_report(2**30)}" in out
+        )
+        assert "multiport model" in out and "by default" in out
     mesh = tp.DeviceMesh((4, 4, 4), machine="v5p-128")
     milliseconds = mesh.collective_seconds("all_reduce", 2**30, (0, 1, 2)) * 1e3
     assert re.search(f"all_reduce +{milliseconds:.2f} ms", run("cost --machine v5p-128")[1])
