@@ -4,6 +4,7 @@ import importlib.metadata
 import warnings
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import fields, replace
 
 from torusplan import saving
 from torusplan.front_ends import Source
@@ -13,6 +14,7 @@ from torusplan.planner.envelope import Document, naming_damage
 from torusplan.planner.graph.ir import Pin
 from torusplan.planner.hardware.mesh import DeviceMesh
 from torusplan.planner.hardware.network import Network
+from torusplan.planner.planned import Planned
 from torusplan.planner.search.analysis import analyse
 from torusplan.planner.search.space import make_space
 from torusplan.planner.units import format_seconds
@@ -45,15 +47,21 @@ def migrated(document: Document, source: Source, mesh: DeviceMesh) -> Plan | Non
         overlaps = document["figures"]["hidden_price"] is not None
         terms = Terms(report.memory_limit_bytes, HIDDEN_PRICES if overlaps else ())
         premises = list(map(str, document["premises"]))
-    planned = choose(make_space(analyse(source.graph, network.machine.is_tpu), network), terms)
-    note = (
-        f"This plan was saved under JAX {then}, and JAX {now} traces its function to other ops. "
+    solved = choose(make_space(analyse(source.graph, network.machine.is_tpu), network), terms)
+    with naming_damage():
+        saving.restore_pins(document, source)
+    warnings.warn(
+        f"this plan was saved under JAX {then}, and JAX {now} traces its function to other ops. "
         "Its arguments and results keep their layouts, and the rest was solved again: the "
         f"predicted step was {format_seconds(report.predicted.step_seconds)} and is now "
-        f"{format_seconds(planned.cost.step_seconds)}."
+        f"{format_seconds(solved.cost.step_seconds)}. Save it again to skip this.",
+        stacklevel=3,
     )
-    warnings.warn(f"{note} Save it again to skip this.", stacklevel=3)
-    return Plan(source, planned, [*premises, note])
+    kept = f"arguments and results keep the layouts that were saved under JAX {then}"
+    solver = replace(solved.solver, restrictions=(*solved.solver.restrictions, kept))
+    # Without the search that it came from, in which every leaf was pinned.
+    figures = {field.name: getattr(solved, field.name) for field in fields(Planned)}
+    return Plan(source, replace(Planned(**figures), solver=solver), premises)
 
 
 def _products(lines: Iterable[str]) -> Counter[str]:

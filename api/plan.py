@@ -228,13 +228,15 @@ class Plan:
         planned = self._planned
         rows = [Baseline("this plan", figures(self.cost, planned)), *self._baselines()]
         if specs is not None:
-            rows.append(Baseline("your specs", figures(self._comparer.with_specs(specs), planned)))
+            rows.append(
+                Baseline("your specs", figures(self._comparer.unhurried.with_specs(specs), planned))
+            )
         return tables.baselines_frame(rows)
 
     def report(self) -> Report:
         """A summary for people to read: a string, which can also become HTML or JSON.
 
-        The first call prices the baselines, which takes up to as long as planning did.
+        The first call prices the baselines, which can take as long as planning with no limit.
         """
         return Report(self._summary)
 
@@ -248,7 +250,9 @@ class Plan:
         """
         most = None if max_layouts is None else checked_count(max_layouts, "max_layouts")
         with no_garbage_collection():
-            return Explanation(answer(path, most, self._source, self._planned, self._comparer))
+            return Explanation(
+                answer(path, most, self._source, self._planned, self._comparer.unhurried)
+            )
 
     def what_if(
         self,
@@ -263,7 +267,7 @@ class Plan:
         Raises:
             InfeasibleError: No plan fits.
         """
-        source, comparer = self._source, self._comparer
+        source, comparer = self._source, self._comparer.unhurried
         limit_bytes = self.memory_limit if memory_limit is None else parse_bytes(memory_limit)
         if pins is not None:
             source = with_pins(source, pins, self.mesh)

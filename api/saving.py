@@ -26,7 +26,7 @@ def to_bytes(
             "front_end": "function" if source.variables is None else "nodes",
             "call": source.settings,
             "arguments": encode_tree(source.traced.arguments),
-            "pins": [[op.id, *op.pin] for op in leaves if op.pin],
+            "pins": [[number, *op.pin] for number, op in enumerate(leaves) if op.pin],
             "premises": list(premises),
             **({"report": to_data(report)} if report else {}),
             **encode_planned(planned, source.listing),
@@ -41,9 +41,7 @@ def restore(
     with envelope.naming_damage():
         check_arguments(document, source)
         planned = decode_planned(document, source.graph, source.listing, mesh)
-        for number, dims, origin in document["pins"]:  # For any new search, as for baselines.
-            axes = tuple(None if x is None else tuple(x) for x in dims)
-            source.graph.ops[number].pin = Pin(axes, origin)
+        restore_pins(document, source)
         report = summary_from_data(document["report"]) if "report" in document else None
         return planned, list(map(str, document["premises"])), report.baselines if report else None
 
@@ -52,3 +50,12 @@ def check_arguments(document: Document, source: Source) -> None:
     """Refuse a program that takes other arguments than the saved one did."""
     if difference := tree_difference(document["arguments"], source.traced.arguments):
         raise MismatchError(f"it was made for other arguments: {difference}")
+
+
+def restore_pins(document: Document, source: Source) -> None:
+    """Give the leaves their saved pins and no others, for any new search, as for baselines."""
+    leaves = list(source.graph.leaves.values())
+    for op in leaves:
+        op.pin = None
+    for number, dims, origin in document["pins"]:
+        leaves[number].pin = Pin(tuple(None if x is None else tuple(x) for x in dims), origin)

@@ -67,6 +67,12 @@ class Comparer:
         """The time and memory of every candidate."""
         return price_space(self.space)
 
+    @cached_property
+    def unhurried(self) -> "Comparer":
+        """One with every candidate. A search under a time limit may have listed only some."""
+        planned = self._planned
+        return Comparer(planned, self._graph) if self._solved and planned.solver.timed_out else self
+
     def baselines(self) -> dict[str, Cost]:
         """The cost of each scheme on the plan's mesh, by name: its fastest form that fits."""
         schemes, names = self._schemes, self._planned.network.mesh.names
@@ -110,9 +116,12 @@ class Comparer:
         for target in targets:
             node, wanted = self.space.nodes[target[0]], [x == dims for x in self._dims(target)]
             masks[node] = np.logical_and(masks.get(node, True), wanted)
-        start = [int(masks[n].argmax()) if n in masks else x for n, x in enumerate(self._choices)]
+        own = self._choices if masks else ()
+        start = tuple(int(masks[n].argmax()) if n in masks else x for n, x in enumerate(own))
         try:
-            found = choose(self.space, self._terms, self.prices.only(masks), [tuple(start)])
+            found = choose(
+                self.space, self._terms, self.prices.only(masks), [start] if start else []
+            )
         except InfeasibleError as error:
             return Rival(dims, None, error.least_bytes)
         except (NoSolutionError, GaveUpError):

@@ -25,3 +25,8 @@ def threefry_partitionable(context: Any) -> bool:
     """The setting that an equation was traced under. Only JAX 0.10 has it as an attribute."""
     with context.manager:
         return bool(jax.threefry_partitionable.value)
+
+
+def is_recomputation(eqn: Any) -> bool:
+    """Whether an equation is forward work that a checkpoint does again in the backward pass."""
+    return "rematted_computation" in str(eqn.source_info.name_stack)

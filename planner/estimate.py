@@ -11,7 +11,6 @@ from torusplan.planner.layout import Axes, group_size, real_axes
 from torusplan.planner.overlap import Task, hidden_seconds
 from torusplan.planner.program import Block, Buffer, Compute, Move, Nested, Program
 from torusplan.planner.rules.opaque import CALLBACKS
-from torusplan.planner.rules.rule import Work
 
 
 @dataclass(frozen=True)
@@ -141,9 +140,8 @@ def _tally(block: Block, network: Network, overlap: bool) -> _Tally:
             if item.rule.flops:
                 parts = group_size(sum(item.strategy.axes, ()), network.mesh.shape)
                 total.flops += count * item.rule.flops / parts
-            if item.rule.work is Work.MATMUL and not item.op.is_repeat:
-                shards = network.mesh.num_devices if item.op.name == "shard_map" else 1
-                total.model_flops += count * shards * item.rule.flops
+            if not item.op.is_repeat:
+                total.model_flops += count * item.rule.useful_flops
             total.collectives += _inside(item, network, count)
             tasks.append(Task(item, count * item.seconds))
         elif isinstance(item, Move) and item.step.kind != "slice":

@@ -50,13 +50,14 @@ def why_copied(copied: Copied, planned: Planned, analysis: Analysis) -> str:
     """The first thing that stands in the way of splitting it further, as a sentence."""
     op, value, layout, axes, _ = copied
     shape = planned.network.mesh.shape
+    local = layout.shard_shape(value.shape, shape)
+    room = [dim for dim, size in enumerate(local) if any(size % shape[x] == 0 for x in axes)]
     for pin in (x.pin for x in (op.port.ops() if op.port else [op]) if x.pin):
-        if None not in pin.dims:
+        if room and all(pin.dims[dim] is not None for dim in room):
             return f"It is held by {pin.origin}."
     if op.name == "constant":
         return "The function closes over it. Pass it as an argument."
-    local = layout.shard_shape(value.shape, shape)
-    if not any(size % shape[axis] == 0 for size in local for axis in axes):
+    if not room:
         sizes = " or ".join(map(str, sorted({shape[axis] for axis in axes})))
         return f"No dimension of its {'x'.join(map(str, local))} shard divides by {sizes}."
     uses = analysis.graph.uses[value] if op.results else []

@@ -45,6 +45,8 @@ def axis_uses(
     shapes = {op.tensor.shape for op in weights}
     moments = [op for op in state if op not in weights and op.tensor.shape in shapes]
 
+    if any(op.tensor.shape[0] == 1 for op in batch):  # One example has no rows to split.
+        rows = {value: set() for op in analysis.graph.ops for value in op.results}
     uses = {}
     for axis in real_axes(mesh_shape):
         weights_split = _share_split(weights, axis, program)

@@ -1,15 +1,16 @@
 """Gathers an explanation's figures, by solving again with one tensor in other layouts."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jax.sharding import PartitionSpec
 
 from torusplan.front_ends import Source, with_pins
-from torusplan.planner.compare import Comparer, Rival, Target
+from torusplan.planner.compare import Comparer, Dims, Rival, Target
 from torusplan.planner.errors import InvalidValueError
 from torusplan.planner.graph.constraints import leaves_matching
-from torusplan.planner.graph.ir import Op, Value
+from torusplan.planner.graph.ir import Op, Pin, Value
 from torusplan.planner.layout import Layout, real_axes
 from torusplan.planner.nodes.node import Node
 from torusplan.planner.planned import Planned
@@ -20,6 +21,7 @@ from torusplan.reports.folding import fold_layers
 from torusplan.reports.summarise import figures, grouped, named, subjects
 from torusplan.reports.summary import Collectives
 from torusplan.reports.wording import some, spec_text
+from torusplan.runtime.emit import partition_spec
 
 _SOLVED_OPS = 40_000  # By default, the ops of all the alternatives, within the next two bounds.
 _SOLVED = range(3, 9)
@@ -39,40 +41,56 @@ def answer(
 ) -> Answer:
     """Why a tensor has its layout. At most `most` other layouts are solved."""
     subject, mesh = _subject(tensor, source, planned), planned.network.mesh
-    collectives = grouped(planned.collectives, mesh, {})
+    op, dims = subject.targets[0][0], subject.layout.dims
+    pins = [x.pin for x in (op.port.ops() if op.port else [op]) if x.pin]
+    remarks = [_held(pin) for pin in pins[:1]]
+    if pins:
+        alike = [op for op, _ in subject.targets]
+        layouts, solve = _repinning(subject, source, planned)
+    else:
+        alike = _alike(subject.targets, comparer)
+        layouts = comparer.other_layouts(subject.targets, dims)
+        solve = functools.partial(comparer.rival, subject.targets)
+    if most is None:
+        most = min(max(_SOLVED_OPS // len(source.graph.ops), _SOLVED[0]), _SOLVED[-1])
+    rivals = [rival for other in layouts[:most] if (rival := solve(other))]
+    own = Rival(dims, planned.cost, planned.cost.peak_bytes, planned.collectives)
+    if planned.solver.timed_out and rivals and (finished := solve(dims)) and finished.cost:
+        own = finished
+        remarks.append("The time limit cut the plan short, so its own layout was solved again too.")
+    if not (pins or rivals):
+        remarks.append(_why_alone(subject.value, planned))
+    before = grouped(own.collectives, mesh, {})
 
     def option(rival: Rival) -> Option:
+        changes = changed_traffic(before, grouped(rival.collectives, mesh, {}))
         return Option(
             named(rival.dims, mesh),
             Layout(rival.dims).shard_bytes(subject.value.nbytes, mesh.shape),
             rival.peak_bytes,
             figures(rival.cost, planned) if rival.cost else None,
-            tuple(changed_traffic(collectives, grouped(rival.collectives, mesh, {})))
-            if rival.cost
-            else (),
+            tuple(changes if rival.cost else ()),
         )
 
-    op = subject.targets[0][0]
-    pins = [x.pin for x in (op.port.ops() if op.port else [op]) if x.pin]
-    free, targets = _unpinned(subject, source, planned) if pins else (comparer, subject.targets)
-    layouts = free.other_layouts(targets, subject.layout.dims)
-    if most is None:
-        most = min(max(_SOLVED_OPS // len(source.graph.ops), _SOLVED[0]), _SOLVED[-1])
-    rivals = [rival for dims in layouts[:most] if (rival := free.rival(targets, dims))]
-    own = Rival(subject.layout.dims, planned.cost, planned.cost.peak_bytes, planned.collectives)
-    constraint = f"It is held by {pins[0].origin}." if pins else None
-    alike = _alike(targets, free)
     return Answer(
         subject.name,
         str(subject.value),
         len(alike),
-        constraint or (None if rivals else _why_alone(subject.value, planned)),
+        bool(pins),
+        tuple(remarks),
         planned.limit_bytes,
         option(own),
         tuple(map(option, rivals)),
         max(0, len(layouts) - most),
-        _moving([source.graph.ops[x.id] for x in alike], planned, comparer),
+        _moving(alike, planned, comparer),
     )
+
+
+def _held(pin: Pin) -> str:
+    fixed = [str(dim) for dim, axes in enumerate(pin.dims) if axes is not None]
+    if len(fixed) == len(pin.dims):
+        return f"It is held by {pin.origin}."
+    return f"Of its dimensions, {' and '.join(fixed) or 'none'} must be as {pin.origin} says."
 
 
 def _subject(tensor: str | Node, source: Source, planned: Planned) -> _Subject:
@@ -97,15 +115,22 @@ def _subject(tensor: str | Node, source: Source, planned: Planned) -> _Subject:
     return _Subject(folds[0].pattern, targets, value, planned.program.layout(op, value))
 
 
-def _unpinned(
+def _repinning(
     subject: _Subject, source: Source, planned: Planned
-) -> tuple[Comparer, Sequence[Target]]:
-    """The same question, of the program without what `pins=` says of these tensors."""
-    asked = {op for op, _ in subject.targets}
-    anything = PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * len(subject.value.shape))
-    pins = {path: anything for path, op in source.graph.leaves.items() if op in asked}
-    graph = with_pins(source, pins, planned.network.mesh).graph
-    return Comparer(planned, graph), [(graph.ops[op.id], i) for op, i in subject.targets]
+) -> tuple[list[Dims], Callable[[Dims], Rival | None]]:
+    """The other layouts that `pins=` could give these tensors, and a way to solve for each."""
+    mesh, asked = planned.network.mesh, {op for op, _ in subject.targets}
+    paths = [path for path, op in source.graph.leaves.items() if op in asked]
+
+    def pinned(spec: PartitionSpec) -> Comparer:
+        return Comparer(planned, with_pins(source, dict.fromkeys(paths, spec), mesh).graph)
+
+    def solve(dims: Dims) -> Rival | None:
+        return pinned(partition_spec(Layout(dims), mesh)).rival((), dims)
+
+    free = pinned(PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * len(subject.value.shape)))
+    targets = [(free.analysis.graph.ops[op.id], i) for op, i in subject.targets]
+    return free.other_layouts(targets, subject.layout.dims), solve
 
 
 def _alike(targets: Sequence[Target], comparer: Comparer) -> list[Op]:
@@ -132,10 +157,10 @@ def _why_alone(value: Value, planned: Planned) -> str:
 def _moving(ops: Sequence[Op], planned: Planned, comparer: Comparer) -> tuple[Collectives, ...]:
     """The collectives on these ops' tensors; of an argument, on its forms and its update too."""
     analysis = comparer.analysis
-    forms, asked = forms_of_arguments(analysis), set(ops)
-    paths = {path for path, op in analysis.graph.arguments.items() if op in asked}
-    named = {**updates_of_state(analysis), **forms}
-    makers = {x.producer.id for x, path in named.items() if path in paths}
+    forms, ports = forms_of_arguments(analysis), {op.port for op in ops}
+    paths = {path for path, op in analysis.graph.arguments.items() if op.port in ports}
+    related = {**updates_of_state(analysis), **forms}
+    makers = {x.producer.id for x, path in related.items() if path in paths}
     makers.update(op.tensor.producer.id for op in ops)
     own = [x for x in planned.collectives if x.op in makers]
     return grouped(own, planned.network.mesh, subjects(analysis, forms))

@@ -36,7 +36,7 @@ class Answer:
 
     Attributes:
         alike: How many tensors were changed together, as repeated layers are.
-        constraint: What holds the layout whatever it costs, such as a pin.
+        remarks: Sentences on what holds the layout whatever it costs, such as a pin.
         unsolved: How many more layouts it could take.
         collectives: Those of the plan that move this tensor or its update.
     """
@@ -44,7 +44,8 @@ class Answer:
     tensor: str
     type: str
     alike: int
-    constraint: str | None
+    pinned: bool
+    remarks: tuple[str, ...]
     memory_limit_bytes: int
     chosen: Option
     alternatives: tuple[Option, ...]
@@ -72,8 +73,7 @@ class Explanation(Page):
 
 
 def _reasons(answer: Answer, own: Figures) -> Iterator[str]:
-    if answer.constraint:
-        yield answer.constraint
+    yield from answer.remarks
     rivals = [(x.predicted.step_seconds, x) for x in answer.alternatives if x.predicted]
     rivals.sort(key=lambda rival: rival[0])
     margin = _TIE * own.step_seconds
@@ -82,9 +82,9 @@ def _reasons(answer: Answer, own: Figures) -> Iterator[str]:
         seconds, best = rivals[0]
         change = change_text(own.step_seconds, seconds)
         yield f"The step would be faster ({change}) with it {_split(best)}."
-        if not answer.constraint:
+        if not answer.pinned:
             yield "The search stops near the optimum, and only estimates what compute hides."
-        yield "plan.what_if can pin that layout."
+        yield f"plan.what_if can pin that layout{', on all of them' * (answer.alike > 1)}."
     elif rivals:
         ties = some([spec_text(x.spec) for x in tied], _MOST_CAUSES)
         yield "No layout that was solved is faster" + (f"; it ties with {ties}." if tied else ".")

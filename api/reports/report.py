@@ -15,8 +15,8 @@ _MOST_REPLICATED = 8
 _NOTABLY_FASTER = 0.999
 _RING_NOTE = "A flat ring is closed and shares no link, so it can beat the group's real links."
 _LEGEND = (
-    "[a*b, -] splits dimension 0 over the axes a and b, and leaves dimension 1 whole. A row's bytes "
-    "add up its layers, and the trees that it is also in."
+    "[a*b, -] splits dimension 0 over the axes a and b, and leaves dimension 1 whole. A row's "
+    "bytes add up its layers, and the trees that it is also in."
 )
 
 
@@ -62,7 +62,7 @@ def _facts(summary: Summary) -> Facts:
         f"of {format_seconds(own.communication_seconds)}; "
         f"{format_seconds(own.ring_communication_seconds)} on flat rings"
     )
-    flops = f"{own.model_flops:.3g} model FLOPs"
+    flops = f"of bf16 peak; {own.model_flops:.3g} model FLOPs"
     compute = f"{format_seconds(own.compute_seconds)} of compute"
     floor = f"no plan can take under {format_seconds(search.floor_seconds)}"
     return Facts(
@@ -112,7 +112,7 @@ def _search(summary: Summary) -> Section:
     search, floor_gap = summary.search, _floor_gap(summary)
     claim = f"Proven within {search.gap:.2%} of the best plan that fits"
     if floor_gap < search.gap:
-        claim = f"Proven within {floor_gap:.2%} of a plan with even work and free communication"
+        claim = f"No plan saves over {floor_gap:.2%} of the step, even with free communication"
     if floor_gap < search.gap or not search.restrictions:
         return Section("How near the optimum", [f"{claim}."], half=True)
     blocks = (f"{claim}, under these simplifications:", Bullets(search.restrictions))

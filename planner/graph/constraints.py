@@ -16,6 +16,7 @@ from torusplan.planner.hardware.mesh import DeviceMesh
 from torusplan.planner.layout import Shape, group_size
 from torusplan.planner.spec import ShardingSpec
 
+_GLOB = frozenset("[]?*")
 _SPECS = (PartitionSpec, NamedSharding, ShardingSpec)
 
 
@@ -104,6 +105,8 @@ def add_pin(op: Op, pin: Pin, mesh: DeviceMesh) -> None:
 
 def leaves_matching(graph: Graph, pattern: str, what: str = "") -> list[str]:
     """The paths that a glob matches, of which there is at least one. `what` begins the error."""
+    if pattern in graph.leaves and not _GLOB.isdisjoint(pattern):  # A key such as "w[0]".
+        return [pattern]
     if found := [path for path in graph.leaves if _is_match(path, pattern)]:
         return found
     close = difflib.get_close_matches(pattern, graph.leaves, 5, cutoff=0)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import networkx as nx
 
@@ -108,12 +107,12 @@ def _to_networkx(root: Region) -> nx.MultiDiGraph:
     for op in ops:
         for position, value in op.values():
             dag.add_edge(value.producer.id, op.id, position, value=value, position=position)
-        for feeder in _across_boundary(op):
+        for feeder in across_boundary(op):
             dag.add_edge(feeder.id, op.id)
     return dag
 
 
-def _across_boundary(op: Op) -> list[Any]:
+def across_boundary(op: Op) -> list[Op]:
     """The ops that feed an inner argument or a leave. A carry's way back is left out."""
     if op.name == "leave" and op.port:
         return op.port.results

@@ -9,7 +9,7 @@ import jax
 from jax.extend.core import Literal as JaxLiteral
 from jax.sharding import NamedSharding
 
-from torusplan.planner.compat import PLATFORMS, open_jaxpr
+from torusplan.planner.compat import PLATFORMS, is_recomputation, open_jaxpr
 from torusplan.planner.errors import InvalidTypeError
 from torusplan.planner.graph import control_flow
 from torusplan.planner.graph.builder import Builder
@@ -20,8 +20,6 @@ from torusplan.planner.graph.uniform import on_scalars
 from torusplan.planner.graph.user_sharding import constraint_pin, read_shard_map
 from torusplan.planner.hardware.mesh import DeviceMesh
 from torusplan.planner.places import JAX_FOLDER, user_line
-
-_REPEAT_SCOPE = "rematted_computation"
 
 
 class Label(NamedTuple):
@@ -78,7 +76,7 @@ class Loader:
             site = Site(eqn, [read(atom) for atom in eqn.invars], builder, here, inline)
             earlier = len(builder.region.items)
             known.update(zip(eqn.outvars, self._load(site), strict=True))
-            if _REPEAT_SCOPE in str(eqn.source_info.name_stack):
+            if is_recomputation(eqn):
                 for op in Region(items=builder.region.items[earlier:]).ops():
                     op.is_repeat = True
         return [read(atom) for atom in jaxpr.outvars]

@@ -135,12 +135,15 @@ def _trace(
 ) -> Traced:
     forms: list[Tree] = []
     replaced: dict[str, Any] = {}
+    root, taken = "out", {path.partition("/")[0] for path in arguments.paths}
+    while root in taken:
+        root += "_"
 
     def flat(*leaves: Any) -> list[Any]:
         args, kwargs = arguments.rebuild(leaves)
         results, arrays = describe(
             function(*args, **kwargs),
-            lambda keys: join_keys("out", keys),
+            lambda keys: join_keys(root, keys),
             lambda _, leaf: _is_static_argument(leaf, arguments),
         )
         forms[:] = [results]

@@ -37,12 +37,13 @@ class WrittenCollective(NamedTuple):
 
 @dataclass(frozen=True)
 class Manual:
-    """What a `shard_map` fixes: its layouts, collectives, and equations with their repeats."""
+    """What a `shard_map` fixes. `shards` counts the devices that are given different data."""
 
     operands: tuple[Layout, ...]
     results: tuple[Layout, ...]
     collectives: tuple[WrittenCollective, ...]
-    equations: tuple[tuple[Any, int], ...]
+    shards: int
+    while_trips: int
 
 
 def constraint_pin(sharding: Any, rank: int, mesh: DeviceMesh, source: str) -> Pin:
@@ -66,12 +67,16 @@ def read_shard_map(eqn: Any, mesh: DeviceMesh, source: str, while_trips: int) ->
             for spec, var in zip(specs, variables, strict=True)
         )
 
-    equations = tuple(_nested_equations(eqn.params["jaxpr"], while_trips))
+    equations = _nested_equations(eqn.params["jaxpr"], while_trips)
+    operands = read(eqn.params["in_specs"], eqn.invars)
+    results = read(eqn.params["out_specs"], eqn.outvars)
+    split = {axis for layout in operands + results for axis in layout.split_axes}
     return Manual(
-        read(eqn.params["in_specs"], eqn.invars),
-        read(eqn.params["out_specs"], eqn.outvars),
+        operands,
+        results,
         tuple(each for inner, repeats in equations for each in _collectives(inner, axes, repeats)),
-        equations,
+        group_size(list(split), mesh.shape),
+        while_trips,
     )
 
 

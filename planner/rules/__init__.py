@@ -8,6 +8,7 @@ from torusplan.planner.rules import (
     elementwise,
     generators,
     indexing,
+    manual,
     matrices,
     opaque,
     reductions,
@@ -15,7 +16,17 @@ from torusplan.planner.rules import (
 )
 from torusplan.planner.rules.rule import Rule, RuleMaker
 
-_FAMILIES = (contractions, elementwise, generators, indexing, matrices, opaque, reductions, shapes)
+_FAMILIES = (
+    contractions,
+    elementwise,
+    generators,
+    indexing,
+    manual,
+    matrices,
+    opaque,
+    reductions,
+    shapes,
+)
 RULES: dict[str, RuleMaker] = {name: m for family in _FAMILIES for name, m in family.RULES.items()}
 
 

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from torusplan.planner.graph.ir import Op
@@ -101,7 +102,27 @@ def _convolution(op: Op) -> Rule:
         2 * op.results[0].size * taps / math.prod(params["lhs_dilation"]),
         sizes={"group": feature_groups * batch_groups},
         local=local,
+        model_flops=2 * op.results[0].size * taps * _share_on_data(op),
     )
+
+
+def _share_on_data(op: Op) -> float:
+    """The share of a convolution's taps that meet its input, and not padding or dilation."""
+    params, share = op.params, 1.0
+    specs = zip((*op.operands, *op.results), params["dimension_numbers"], strict=True)
+    lengths = zip(*([x.shape[dim] for dim in spec[2:]] for x, spec in specs), strict=True)
+    for i, (given, taps, made) in enumerate(lengths):
+        stride, spread = params["window_strides"][i], params["lhs_dilation"][i]
+        # Output `o` of a tap reads the spread input at `o * stride + start`.
+        starts = np.arange(taps) * params["rhs_dilation"][i] - params["padding"][i][0]
+        first = np.maximum(0, -(starts // stride))
+        last = np.minimum(made - 1, ((given - 1) * spread - starts) // stride)
+        hits = 0
+        for rest in range(spread):
+            counts = np.maximum(0, (last - rest) // spread - (first - 1 - rest) // spread)
+            hits += int(counts[(rest * stride + starts) % spread == 0].sum())
+        share *= hits / max(1, taps * made)
+    return share
 
 
 RULES: dict[str, RuleMaker] = {

@@ -1,6 +1,5 @@
 """Ops that the planner does not look inside, and its own ops, which compute nothing."""
 
-import math
 from typing import Any
 
 import jax
@@ -22,7 +21,7 @@ from torusplan.planner.rules.rule import (
 CALLBACKS = ("pure_callback", "io_callback", "debug_callback", "debug_print")
 
 
-def _whole(op: Op, work: Work = Work.OTHER, flops: float = 0, **fields: Any) -> Rule:
+def whole(op: Op, work: Work = Work.OTHER, flops: float = 0, **fields: Any) -> Rule:
     """A rule that splits nothing."""
     return make_rule(op, *by_position(op, leading=0), work, flops, **fields)
 
@@ -30,7 +29,7 @@ def _whole(op: Op, work: Work = Work.OTHER, flops: float = 0, **fields: Any) -> 
 def replicated(op: Op) -> Rule:
     """The stand-in for a missing rule. An effect or a stateful draw must happen only once."""
     local = None if op.has_effects or op.name == "rng_uniform" else Shard.bind
-    return _whole(op, flops=largest_size(op), local=local, known=False)
+    return whole(op, flops=largest_size(op), local=local, known=False)
 
 
 def _kernel(op: Op) -> Rule:
@@ -52,7 +51,7 @@ def _kernel(op: Op) -> Rule:
         return list(results)
 
     if kernel.labels is None:
-        return _whole(op, Work.MATMUL, kernel.flops, local=local, known=False)
+        return whole(op, Work.MATMUL, kernel.flops, local=local, known=False)
     labels = kernel.labels
     return make_rule(op, labels[:count], labels[count:], Work.MATMUL, kernel.flops, local=local)
 
@@ -72,33 +71,18 @@ def _constant(op: Op) -> Rule:
             words = jax.device_get(jax.random.key_data(array))
         return jax.random.wrap_key_data(words, impl=jax.random.key_impl(array))
 
-    return _whole(op, Work.NONE, local=local)
+    return whole(op, Work.NONE, local=local)
 
 
 def _boundary(op: Op) -> Rule:
     """The layouts of a boundary op are those of its port."""
-    return _whole(op, Work.NONE)
-
-
-def _shard_map(op: Op) -> Rule:
-    """Its layouts are as the user wrote them, so its FLOPs are one device's."""
-    flops = sum(repeats * _rough_flops(eqn) for eqn, repeats in op.params["manual"].equations)
-    return _whole(op, Work.MATMUL, flops, local=None)
-
-
-def _rough_flops(eqn: Any) -> float:
-    size = sum(math.prod(getattr(var.aval, "shape", ())) for var in eqn.outvars)
-    if eqn.primitive.name != "dot_general":
-        return size
-    (summed, _), _ = eqn.params["dimension_numbers"]
-    return 2.0 * size * math.prod(eqn.invars[0].aval.shape[dim] for dim in summed)
+    return whole(op, Work.NONE)
 
 
 RULES: dict[str, RuleMaker] = {
     **dict.fromkeys(["argument", "result", "enter", "leave"], _boundary),
-    **dict.fromkeys(CALLBACKS, lambda op: _whole(op, local=None)),
+    **dict.fromkeys(CALLBACKS, lambda op: whole(op, local=None)),
     kernel_p.name: _kernel,
     "pin": _pin,
     "constant": _constant,
-    "shard_map": _shard_map,
 }

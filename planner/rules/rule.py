@@ -101,6 +101,7 @@ class Rule:
         touches: A tensor, by position among the operands and results, whose size bounds how much
             of the others is read or written.
         known: False for the stand-in that runs an op with no rule replicated.
+        model_flops: Its `useful_flops`, if they are not all of a matrix product's `flops`.
     """
 
     factors: Factors
@@ -111,6 +112,14 @@ class Rule:
     local: Callable[[Shard], Any] | None = Shard.bind
     touches: int | None = None
     known: bool = True
+    model_flops: float | None = None
+
+    @property
+    def useful_flops(self) -> float:
+        """What it adds to MFU: the matrix products that the model needs, on all devices."""
+        if self.model_flops is not None:
+            return self.model_flops
+        return self.flops if self.work is Work.MATMUL else 0
 
 
 def make_rule(

@@ -3,6 +3,9 @@
 import math
 from collections.abc import Iterable
 
+import jax.numpy as jnp
+
+from torusplan.planner.graph.graph import across_boundary
 from torusplan.planner.graph.ir import Op, Role, Value
 from torusplan.planner.rules.rule import Work
 from torusplan.planner.search.analysis import Analysis
@@ -12,7 +15,8 @@ def batch_leaves(analysis: Analysis) -> list[Op]:
     """The leaves of each argument that all start with the batch's size.
 
     That size is taken from the argument, other than state, whose first dimension is soonest
-    carried through a matrix product; among equals, from the last.
+    carried through a matrix product; among equals, from the last. Another argument of that size
+    counts if its rows line up with those, or if it holds whole numbers, as labels do.
     """
     trees: dict[str, list[Op]] = {}
     for path, op in analysis.graph.arguments.items():
@@ -23,7 +27,37 @@ def batch_leaves(analysis: Analysis) -> list[Op]:
     if not inputs:
         return []
     first = min(reversed(inputs), key=lambda op: _carried_at(op.results[0], analysis))
-    return [op for ops in uniform if ops[0].tensor.shape[0] == first.tensor.shape[0] for op in ops]
+    alike = [ops for ops in uniform if ops[0].tensor.shape[0] == first.tensor.shape[0]]
+    (own,) = (ops for ops in alike if first in ops)
+    rows = _lined_up(batch_dims(own, analysis), analysis) if len(alike) > 1 else {}
+
+    def is_batch(op: Op) -> bool:
+        is_label = op in inputs and jnp.issubdtype(op.tensor.dtype, jnp.integer)
+        return op is first or is_label or 0 in rows.get(op.tensor, ())
+
+    return [op for ops in alike if any(map(is_batch, ops)) for op in ops]
+
+
+def _lined_up(dims: dict[Value, set[int]], analysis: Analysis) -> dict[Value, set[int]]:
+    """These dimensions, and those of earlier values that some op pairs with them."""
+    for op in reversed(analysis.graph.ops):
+        if port := op.port:
+            shift = (port.role is Role.SLICE) - (port.role is Role.STACK)
+            after = {dim + shift for x in op.results for dim in dims.get(x, ())} - {-1}
+            for feeder in across_boundary(op):
+                dims.setdefault(feeder.tensor, set()).update(after)
+            continue
+        operands, results = analysis.rules[op].factors[:2]
+        tensors = [
+            *((x, operands[i]) for i, x in op.values()),
+            *zip(op.results, results, strict=True),
+        ]
+        rows = {factor for x, own in tensors for dim in dims.get(x, ()) for factor in own[dim][:1]}
+        for x, own in tensors if rows else ():
+            dims.setdefault(x, set()).update(
+                i for i, dim in enumerate(own) if rows.intersection(dim)
+            )
+    return dims
 
 
 def _carried_at(leaf: Value, analysis: Analysis) -> float:
@@ -72,9 +106,8 @@ def batch_dims(batch: Iterable[Op], analysis: Analysis) -> dict[Value, set[int]]
     found = {op.results[0]: {0} for op in batch}
     for op in analysis.graph.ops:
         if port := op.port:
-            feeders = port.results if op.name == "leave" else [port.enter] if port.enter else []
             shift = (port.role is Role.STACK) - (port.role is Role.SLICE)
-            before = {dim for x in feeders for dim in found.get(x.tensor, ())}
+            before = {dim for x in across_boundary(op) for dim in found.get(x.tensor, ())}
             made = [{dim + shift for dim in before} - {-1} for _ in op.results]
         else:
             operands, results = analysis.rules[op].factors[:2]

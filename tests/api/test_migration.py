@@ -45,7 +45,10 @@ def test_other_ops_from_another_jax_keep_the_layouts_and_say_so(old):
         loaded = tp.load_plan(path, lambda x, w: (x @ w) ** 2)
     assert (loaded.in_specs, loaded.out_specs) == (plan.in_specs, plan.out_specs)
     assert (loaded.memory_limit, loaded.cost.hidden_seconds) == (2**20, 0)
-    assert "saved under JAX 0.9.0" in " ".join(loaded.report().split())
+    assert "saved under JAX 0.9.0" in loaded.solver.restrictions[-1]
+    assert loaded.baselines().scheme.equals(plan.baselines().scheme)
+    assert "held by" not in loaded.explain("w", max_layouts=1)
+    assert "held by the pin 'x'" in loaded.explain("x", max_layouts=1)
     np.testing.assert_allclose(loaded(X, W), (X @ W) ** 2, rtol=1e-4, atol=1e-5)
     assert loaded.audit().ok
 

@@ -1,5 +1,6 @@
 """`explain`, `what_if` and `diff`."""
 
+import dataclasses
 import functools
 import json
 
@@ -10,7 +11,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import torusplan as tp
-from support import distinct, slow_mesh
+from support import distinct, random_plan, slow_mesh
 from torusplan import ops
 
 MESH = slow_mesh(2, 4, names=("data", "model"), link_bandwidth=1e6)
@@ -169,3 +170,20 @@ def test_plans_of_other_programs_and_meshes_can_be_compared(plan):
     assert "data=2, model=4 a=2" in text
     assert "float32[8,16] [data, -] 256 B int32[4]" in text
     assert "absent" in text
+
+
+def test_a_plan_that_was_cut_short_is_not_compared_with_finished_ones(plan):
+    planned = random_plan(plan, 0)._planned
+    hurried = dataclasses.replace(planned.solver, timed_out=True)
+    poor = tp.Plan(plan._source, dataclasses.replace(planned, solver=hurried), [])
+    answer = poor.explain("params/up", max_layouts=1)
+    own = plan.what_if({"params/up": poor.in_specs[0]["up"]}).cost.step_seconds
+    assert json.loads(answer.to_json())["chosen"]["predicted"]["step_seconds"] == pytest.approx(own)
+    assert own < poor.cost.step_seconds
+    assert "solved again too" in flat(answer)
+
+
+def test_a_key_that_looks_like_a_glob_is_found():
+    tree = {"a[0]": distinct(8), "a0": distinct(4)}
+    found = tp.plan_sharding(lambda p: p["a[0]"].sum() + p["a0"].sum(), tree, mesh=slow_mesh(2))
+    assert "float32[8]" in found.explain("p/a[0]")

@@ -262,4 +262,59 @@ def test_a_search_that_proved_nothing_is_judged_by_the_floor(plan):
     search = dataclasses.replace(
         summary.search, gap=1.0, floor_seconds=0.9 * plan.cost.step_seconds
     )
-    assert "Proven within 10.00%" in Report(dataclasses.replace(summary, search=search))
+    assert "No plan saves over 10.00%" in Report(dataclasses.replace(summary, search=search))
+
+
+def test_a_weight_as_tall_as_the_batch_is_not_taken_for_it():
+    def baselines(rows):
+        found = tp.plan_sharding(step, *arguments(batch=(rows,)), mesh=LINE)
+        return found.baselines().set_index("scheme").communication_seconds["data parallel"]
+
+    assert baselines(16) == baselines(32)
+
+
+def test_one_long_example_is_sequence_parallel():
+    pins = {"state": P(), "batch": P(None, "data")}
+    mesh = slow_mesh(4, names=("data",), link_bandwidth=1e6)
+    found = tp.plan_sharding(step, *arguments(batch=(1, 2048)), mesh=mesh, pins=pins)
+    assert found.report().summary.scheme.name == "sequence parallel"
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_convolutions_model_flops_are_its_taps_on_data(seed):
+    stride, spread, dilation, low, high = np.random.default_rng(seed).integers(1, 4, 5).tolist()
+
+    def convolve(x, w):
+        padding = [(low - 2, 2 * high)]
+        return jax.lax.conv_general_dilated(x, w, [stride], padding, [spread], [dilation])
+
+    x, w = np.ones((2, 3, 9), "float32"), np.ones((5, 3, 4), "float32")
+    found = tp.plan_sharding(convolve, x, w, mesh=slow_mesh(1))
+    assert found.cost.model_flops == pytest.approx(2 * float(convolve(x, w).sum()))
+
+
+def test_a_shard_map_is_priced_by_its_products():
+    def convolve(x, w):
+        return jax.lax.conv(x, w, (1,), "VALID")
+
+    def either(x, w):
+        return jax.lax.cond(w[0, 0, 0] > 0, convolve, convolve, x, w)
+
+    def planned(f, spec):
+        mapped = jax.shard_map(f, mesh=LINE.abstract_mesh, in_specs=(spec, P()), out_specs=spec)
+        return tp.plan_sharding(mapped, shaped(8, 32, 16), shaped(32, 32, 3), mesh=LINE)
+
+    flops = 2 * 8 * 32 * 14 * 32 * 3
+    for f in (convolve, either):
+        cost = planned(f, P("data")).cost
+        assert cost.model_flops == flops / 4 == pytest.approx(cost.flops, rel=0.05)
+    assert planned(convolve, P()).mfu == pytest.approx(1 / 4)
+    assert planned(lambda x, w: jnp.tanh(x), P("data")).mfu is None
+
+
+def test_an_argument_named_out_keeps_its_path():
+    found = tp.plan_sharding(
+        lambda out: out + 1, shaped(8), mesh=LINE, pins={"out": P()}, state_argnums=()
+    )
+    assert list(found.tensors.path) == ["out", "out_"]
+    assert found.in_specs == (P(None),)
