@@ -64,7 +64,7 @@ def size_points(ax: Axes) -> tuple[float, float]:
 
 def is_narrow(ax: Axes) -> bool:
     """Whether the axes need smaller text, as one cell of a grid does."""
-    return size_points(ax)[0] < 280
+    return size_points(ax)[0] < 250
 
 
 def wrapped(ax: Axes, lines: Sequence[str], font_points: float) -> str:
@@ -131,7 +131,9 @@ def in_bytes(axis: Axis) -> None:
 
 def in_counts(axis: Axis, counts: Sequence[int]) -> None:
     """Label a logarithmic axis at these counts."""
-    axis.set_major_locator(ticker.FixedLocator(sorted(set(counts)), nbins=_most_ticks(axis)))
+    axis.set_major_locator(
+        ticker.FixedLocator(sorted(set(counts)), nbins=_most_ticks(axis, letters=5))
+    )
     axis.set_minor_locator(ticker.NullLocator())
     axis.set_major_formatter("{x:,.0f}")
 
@@ -154,10 +156,12 @@ def _round_logarithms(axis: Axis) -> None:
     axis.set_minor_locator(ticker.NullLocator())
 
 
-def _most_ticks(axis: Axis) -> int:
-    """The gaps between ticks that leave room for labels such as "512 MiB"."""
+def _most_ticks(axis: Axis, letters: int) -> int:
+    """The gaps between ticks that leave room for labels of so many letters."""
     space = axis.get_tick_space()  # Along x, it allows a label three times the font's size.
-    return max(2, min(space * 3 // 5 if isinstance(axis, XAxis) else space, 7))
+    if isinstance(axis, XAxis):
+        space = int(3 * space / (LETTER_WIDTH * (letters + 1)))
+    return max(2, min(space, 7))
 
 
 class _RoundLocator(ticker.Locator):
@@ -172,7 +176,7 @@ class _RoundLocator(ticker.Locator):
 
     def tick_values(self, vmin: float, vmax: float) -> Sequence[float]:
         assert isinstance(self.axis, Axis)
-        most = _most_ticks(self.axis)
+        most = _most_ticks(self.axis, letters=len("512 MiB"))
         if self.axis.get_scale() == "log":
             powers = ticker.MaxNLocator(most, integer=True, steps=[1, 2, 5, 10])
             return [2.0**x for x in powers.tick_values(math.log2(vmin), math.log2(vmax))]
