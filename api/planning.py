@@ -12,7 +12,7 @@ from torusplan.front_ends import Call, load_source, no_garbage_collection
 from torusplan.plan import Plan
 from torusplan.planner.anytime import plan_on
 from torusplan.planner.checks import checked_figure
-from torusplan.planner.choose import HIDDEN_PRICES, Terms
+from torusplan.planner.choose import HIDDEN_PRICES, Terms, or_mixed_baseline
 from torusplan.planner.errors import InvalidTypeError, InvalidValueError
 from torusplan.planner.files import FilePath
 from torusplan.planner.hardware.machine import Machine, MachineLike, as_machine
@@ -102,7 +102,8 @@ def plan_sharding(
             analysis = analyse(source.graph, network.machine.is_tpu)
             terms = Terms(limit_bytes, HIDDEN_PRICES if overlap else (), deadline, on_progress)
             search = search_meshes if chooses_mesh else plan_on
-            return Plan(source, search(analysis, network, terms), [machine_note])
+            best = or_mixed_baseline(search(analysis, network, terms), terms)
+            return Plan(source, best, [machine_note])
 
     options = {
         "chooses_mesh": chooses_mesh,

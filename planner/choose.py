@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from torusplan.planner.assemble import assemble
 from torusplan.planner.errors import InfeasibleError
 from torusplan.planner.estimate import buffers_at_peak, estimate
-from torusplan.planner.planned import Planned, SolverSummary
+from torusplan.planner.planned import Alternative, Planned, SolverSummary
 from torusplan.planner.search.baselines import Baselines, Choices
 from torusplan.planner.search.pricing import Prices, price_space
 from torusplan.planner.search.space import Space
@@ -19,6 +19,8 @@ HIDDEN_PRICES = (0.05, 0.4, 1.0)
 """What a second that compute may hide costs the solver, in the order that they are tried."""
 
 _UNPAID_SHARE = 0.01  # Of the step: a price is raised if more is exposed than it paid for.
+_NOTABLY_EXPOSED = 0.02
+_MIXED_TRIED = 2
 _TIGHTENINGS = 4
 _LEAST_SECONDS = 1e-3
 _ASSEMBLY_OVER_PRICING = 3  # About how much longer assembling a program takes than pricing it.
@@ -52,6 +54,7 @@ class Solved(Planned):
 
     space: Space
     solution: Solution
+    prices: Prices | None = None
 
 
 def realise(
@@ -107,7 +110,30 @@ def choose(
     for start in starts if terms.hidden_prices else ():
         best = _faster_of(best, start, prices, found[0])
     timed_out |= any(planned.solver.timed_out for planned in found)
-    return replace(best, solver=replace(best.solver, timed_out=timed_out))
+    return replace(best, solver=replace(best.solver, timed_out=timed_out), prices=prices)
+
+
+def or_mixed_baseline(best: Solved, terms: Terms) -> Solved:
+    """`best`, or FSDP with tensor parallelism if that schedules better.
+
+    The solver only guesses what compute will hide, so it can lose where much stays exposed.
+    """
+    cost, prices, price = best.cost, best.prices, best.hidden_price
+    is_exposed = cost.exposed_seconds > _NOTABLY_EXPOSED * cost.step_seconds
+    if not (prices and price and is_exposed) or terms.expired:
+        return best
+    baselines = Baselines(best.space, prices.problem(terms.limit_bytes, HIDDEN_PRICES[0]))
+    mixed = {x: prices.seconds(x) for axes in baselines.model_axes() for x in baselines.fsdp(axes)}
+    found = best
+    for start in sorted(mixed, key=lambda x: mixed[x][0] + price * mixed[x][1])[:_MIXED_TRIED]:
+        found = _faster_of(found, start, prices, best)
+    own = Alternative(best.network.mesh, found.cost.step_seconds, found.cost.peak_bytes)
+    return replace(
+        found,
+        solver=replace(best.solver, gap=found.solver.gap),
+        alternatives=best.alternatives and (own, *best.alternatives[1:]),
+        prices=prices,
+    )
 
 
 def _fitting(

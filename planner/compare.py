@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torusplan.planner.assemble import assemble
-from torusplan.planner.choose import HIDDEN_PRICES, Solved, Terms, choose
+from torusplan.planner.choose import HIDDEN_PRICES, Solved, Terms, choose, or_mixed_baseline
 from torusplan.planner.errors import InfeasibleError
 from torusplan.planner.estimate import Collective, Cost, estimate
 from torusplan.planner.graph.constraints import read_pins
@@ -65,7 +65,7 @@ class Comparer:
     @cached_property
     def prices(self) -> Prices:
         """The time and memory of every candidate."""
-        return price_space(self.space)
+        return (self._solved and self._solved.prices) or price_space(self.space)
 
     @cached_property
     def unhurried(self) -> "Comparer":
@@ -130,7 +130,8 @@ class Comparer:
 
     def within(self, limit_bytes: int) -> Solved:
         """The best plan under another memory limit."""
-        return choose(self.space, replace(self._terms, limit_bytes=limit_bytes), self.prices)
+        terms = replace(self._terms, limit_bytes=limit_bytes)
+        return or_mixed_baseline(choose(self.space, terms, self.prices), terms)
 
     @cached_property
     def _problem(self) -> Problem:

@@ -1,6 +1,5 @@
 """Draws the README's picture. Run it as `python docs/images/make.py`."""
 
-import dataclasses
 import io
 from pathlib import Path
 
@@ -8,19 +7,16 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 import torusplan as tp
-from torusplan.models import transformer
+from torusplan import cli
 
-config = dataclasses.replace(
-    transformer.LLAMA3_70B, length=512, scan=True, checkpoint=True, query_block=256
-)
+BATCH, LENGTH = 64, 512
+
+step, args, options = cli.load_model("llama3-70b", batch=BATCH, length=LENGTH)
 mesh = tp.DeviceMesh((16, 4), ("data", "model"), machine="tpu-v5p:4x4x4")
-step, (state, batch) = transformer.train_step(config), transformer.shapes(config)
-plan = tp.plan_sharding(step, state, batch, mesh=mesh, donate_argnums=0)
+plan = tp.plan_sharding(step, *args, mesh=mesh, **options)
 
 figure = Figure(figsize=(11, 4.4), layout="constrained")
-figure.suptitle(
-    f"Training Llama-3 70B on {config.batch_size} sequences of {config.length:,} tokens"
-)
+figure.suptitle(f"Training Llama-3 70B on {BATCH} sequences of {LENGTH} tokens")
 left, right = figure.subplots(1, 2, width_ratios=(1.1, 1), gridspec_kw={"wspace": 0.06})
 tp.plots.time_breakdown(plan, ax=left)
 tp.plots.link_traffic(plan, ax=right)

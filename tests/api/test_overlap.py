@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import torusplan as tp
 from support import random_plan
+from torusplan import cli
 from torusplan.models import mlp
 
 WIDTH = 1024
@@ -87,6 +88,13 @@ def test_overlap_never_loses_to_adding_or_to_a_baseline(batch):
     assert plan.cost.step_seconds <= 1.01 * training(batch, False).cost.step_seconds
     table = plan.baselines().set_index("scheme")
     assert plan.cost.step_seconds <= table.step_seconds[["data parallel", "FSDP"]].min()
+
+
+def test_tensor_parallelism_is_taken_where_it_schedules_better_than_the_solvers_plan():
+    step, args, options = cli.load_model("llama3-8b", batch=64, length=256)
+    mesh = tp.DeviceMesh((16, 4), machine="tpu-v5p:4x4x4")
+    plan = tp.plan_sharding(step, *args, mesh=mesh, **options)
+    assert plan.cost.step_seconds == plan.baselines().step_seconds.min()
 
 
 @pytest.mark.parametrize("seed", range(8))
