@@ -1,7 +1,7 @@
 """Runs the Python examples of the README and of every page under docs/.
 
-A page's blocks run in order and share their names. One with a title, as in `python title="train.py"`,
-is a file, which another test must run.
+A page's blocks run in order and share their names. One with a title, as in
+`python title="train.py"`, is a file, which another test must run.
 """
 
 import re

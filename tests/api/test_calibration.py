@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import torusplan as tp
-from torusplan.commands.calibrate import summary
 from torusplan.cli import main
+from torusplan.commands.calibrate import summary
 from torusplan.planner.fitting import MATMUL, MEMORY, VECTOR, Sample, fit_machine
 from torusplan.runtime import calibration
 
