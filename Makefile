@@ -8,7 +8,7 @@ demo: $(VENV)/.package
 	$(BIN)/torusplan demo
 
 test: $(VENV)/.test
-	$(BIN)/pytest -q -n 2 $(TESTS)
+	$(BIN)/pytest -q -n 2 --dist worksteal $(TESTS)
 
 # mypy cannot follow the folder mapping in pyproject.toml, so it reads a tree of links.
 lint: $(VENV)/.lint

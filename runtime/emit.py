@@ -18,6 +18,7 @@ from torusplan.planner.graph.ir import Literal, Port
 from torusplan.planner.hardware.mesh import DeviceMesh
 from torusplan.planner.layout import Layout
 from torusplan.planner.program import Barrier, Block, Buffer, Compute, Instruction, Move, Nested
+from torusplan.planner.rules.opaque import CALLBACKS
 from torusplan.planner.rules.rule import Shard
 from torusplan.runtime.controls import TRIP, run_control
 from torusplan.runtime.steps import axis_names, run_step
@@ -120,6 +121,11 @@ class Emitter:
             results = [held]
         else:
             results = self._apply(instruction, arrays)
+            if isinstance(instruction, Compute) and instruction.op.name in CALLBACKS:
+                # Or some XLA releases hand them to the next callback without telling the others.
+                results = lax.optimization_barrier(
+                    list(map(self._annotate, results, instruction.results))
+                )
         for buffer, array in zip(instruction.results, results, strict=True):
             arrays[buffer] = self._annotate(array, buffer)
 

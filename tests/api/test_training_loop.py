@@ -7,7 +7,6 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import torusplan as tp
@@ -102,6 +101,8 @@ def test_donated_state_is_found_after_the_loss():
 
 
 def test_an_update_in_place_that_is_not_returned_is_a_warning():
+    # NNX uses JAX's internals, so it may not import until some time after a JAX release.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     model = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
 
     @nnx.jit

@@ -24,7 +24,7 @@ HANDLED = {*RULES, *LOADERS, *WRAPPERS, *OVER_MAPPED_AXES}
 MANUAL = "occurs only inside a shard_map, which is kept as the user wrote it"
 TOKEN = "gives a token, which is not an array: the loader refuses it"
 MUTABLE = "needs a mutable reference, which is not an array: the loader refuses it"
-COLLECTIVES = "all_gather all_to_all axis_index ppermute ragged_all_to_all"
+COLLECTIVES = "all_gather all_to_all axis_index ppermute psum_invariant ragged_all_to_all"
 
 # Why each of JAX's other public primitives has no rule. One that reaches a plan runs replicated.
 REASONS = {
