@@ -64,9 +64,9 @@ def test_the_manuals_commands_run_and_print_what_it_shows(run):
     text = PAGE.read_text(encoding="utf-8")
     Path("mine.py").write_text(re.search(r'title="mine.py"\n(.*?)```', text, re.S)[1])
     blocks = "".join(re.findall(r"```console\n(.*?)```", text, re.S))
-    sessions = blocks.split("$ torusplan ")[1:]
-    assert sessions
-    for line, *shown in map(str.splitlines, sessions):
+    commands = blocks.split("$ torusplan ")[1:]
+    assert commands
+    for line, *shown in map(str.splitlines, commands):
         code, out, err = run(line)
         assert code == 0 and out, (line, err)
         assert set(shown) <= set(out.splitlines())
