@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import networkx as nx
 
 from torusplan.planner.hardware.mesh import DeviceMesh
-from torusplan.planner.layout import Layout, group_size
+from torusplan.planner.layout import Layout
 from torusplan.planner.planned import Alternative, Planned
 from torusplan.planner.program import Block, Compute, Nested
 from torusplan.planner.spec import ShardingSpec
@@ -90,7 +90,7 @@ def ops_frame(planned: Planned) -> "pd.DataFrame":
         if op.results:
             value, layout = op.results[0], strategy.results[0]
             first = (value.shape, str(value.dtype), spec(layout), axis_names(layout.partial, mesh))
-        flops = count * compute.rule.flops / group_size(sum(strategy.axes, ()), mesh.shape)
+        flops = compute.device_flops(mesh.shape)
         operands = tuple(map(spec, strategy.operands))
         place = (op.id, op.name, op.source, op.region.path, count)
         rows.append((*place, *first, operands, flops, count * compute.seconds, compute.rule.known))

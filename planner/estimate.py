@@ -7,7 +7,7 @@ import numpy as np
 
 from torusplan.planner.graph.user_sharding import WrittenCollective
 from torusplan.planner.hardware.network import Network, permute_pairs
-from torusplan.planner.layout import Axes, group_size, real_axes
+from torusplan.planner.layout import Axes, real_axes
 from torusplan.planner.overlap import Task, hidden_seconds
 from torusplan.planner.program import Block, Buffer, Compute, Move, Nested, Program
 from torusplan.planner.rules.opaque import CALLBACKS
@@ -138,8 +138,7 @@ def _tally(block: Block, network: Network, overlap: bool) -> _Tally:
         if isinstance(item, Compute):
             total.compute_seconds += count * item.seconds
             if item.rule.flops:
-                parts = group_size(sum(item.strategy.axes, ()), network.mesh.shape)
-                total.flops += count * item.rule.flops / parts
+                total.flops += item.device_flops(network.mesh.shape)
             if not item.op.is_repeat:
                 total.model_flops += count * item.rule.useful_flops
             total.collectives += _inside(item, network, count)

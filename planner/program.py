@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from torusplan.planner.graph.ir import Control, Literal, Op, Operand, Port, Region, Value
-from torusplan.planner.layout import Layout
+from torusplan.planner.layout import Layout, Shape, group_size
 from torusplan.planner.reshard import Step
 from torusplan.planner.rules.rule import Rule
 from torusplan.planner.search.strategies import Strategy
@@ -31,6 +31,11 @@ class Compute:
     operands: Sequence[Buffer | Literal]
     results: Sequence[Buffer]
     seconds: float
+
+    def device_flops(self, mesh_shape: Shape) -> float:
+        """One device's arithmetic, over all the op's runs."""
+        parts = group_size(sum(self.strategy.axes, ()), mesh_shape)
+        return self.op.region.count * self.rule.flops / parts
 
 
 @dataclass(frozen=True, eq=False)

@@ -52,7 +52,7 @@ def why_copied(copied: Copied, planned: Planned, analysis: Analysis) -> str:
     shape = planned.network.mesh.shape
     local = layout.shard_shape(value.shape, shape)
     room = [dim for dim, size in enumerate(local) if any(size % shape[x] == 0 for x in axes)]
-    for pin in (x.pin for x in (op.port.ops() if op.port else [op]) if x.pin):
+    for pin in op.pins:
         if room and all(pin.dims[dim] is not None for dim in room):
             return f"It is held by {pin.origin}."
     if op.name == "constant":

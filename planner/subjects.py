@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from torusplan.planner.graph.graph import across_boundary
 from torusplan.planner.graph.ir import Op, Role, Value
 from torusplan.planner.rules.rule import Work
 from torusplan.planner.search.analysis import Analysis
@@ -39,7 +40,5 @@ def _same_data(op: Op, analysis: Analysis) -> Iterator[Value]:
     if op.port is None:
         if len(op.results) == 1 and analysis.rules[op].work is not Work.MATMUL:
             yield from (x for _, x in op.values() if x.size == op.results[0].size)
-    elif op.name == "leave":
-        yield from (x for result in op.port.results for _, x in result.values())
-    elif op.name == "argument" and op.port.enter and op.port.role is not Role.CARRY:
-        yield from (x for _, x in op.port.enter.values())
+    elif op.name == "leave" or op.port.role is not Role.CARRY:
+        yield from (feeder.tensor for feeder in across_boundary(op))

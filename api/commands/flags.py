@@ -56,14 +56,7 @@ def _plan(parser: Parser) -> None:
 
     It needs no accelerator. Every figure is predicted.
     """
-    parser.add_argument(
-        "--machine",
-        required=True,
-        action="extend",
-        type=typed.machines,
-        metavar="NAME",
-        help=_MACHINE,
-    )
+    _add_machines(parser, _MACHINE)
     _add_model(parser)
     add = _add_search(parser).add_argument
     add(
@@ -87,14 +80,7 @@ def _plan(parser: Parser) -> None:
 
 def _compare(parser: Parser) -> None:
     """Plan one model on several machines, and print a table."""
-    parser.add_argument(
-        "--machine",
-        required=True,
-        action="extend",
-        type=typed.machines,
-        metavar="NAME",
-        help=f"repeat it, or put commas between names, {_MACHINE}",
-    )
+    _add_machines(parser, f"repeat it, or put commas between names, {_MACHINE}")
     _add_model(parser)
     _add_search(parser)
     parser.add_argument("--json", metavar="FILE", help="write the table as JSON; - is stdout")
@@ -180,6 +166,18 @@ def _solve(parser: Parser) -> None:
 
 def _demo(_: Parser) -> None:
     """Plan a transformer and train it on 8 simulated devices."""
+
+
+def _add_machines(parser: Parser, advice: str) -> None:
+    add = parser.add_argument
+    add(
+        "--machine",
+        required=True,
+        action="extend",
+        type=typed.machines,
+        metavar="NAME",
+        help=advice,
+    )
 
 
 def _add_model(parser: Parser) -> None:

@@ -42,7 +42,7 @@ def answer(
     """Why a tensor has its layout. At most `most` other layouts are solved."""
     subject, mesh = _subject(tensor, source, planned), planned.network.mesh
     op, dims = subject.targets[0][0], subject.layout.dims
-    pins = [x.pin for x in (op.port.ops() if op.port else [op]) if x.pin]
+    pins = op.pins
     remarks = [_held(pin) for pin in pins[:1]]
     if pins:
         alike = [op for op, _ in subject.targets]

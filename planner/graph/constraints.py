@@ -88,7 +88,7 @@ def _fitted(pin: Pin, shape: Shape, mesh: DeviceMesh) -> Pin:
 def add_pin(op: Op, pin: Pin, mesh: DeviceMesh) -> None:
     """Hold an op's tensor to a pin, which must divide it and agree with its other pins."""
     dims = list(_fitted(pin, op.tensor.shape, mesh).dims)
-    for other in (x.pin for x in (op.port.ops() if op.port else [op]) if x.pin):
+    for other in op.pins:
         pairs = list(zip(dims, other.dims, strict=True))
         dims = [theirs if ours is None else ours for ours, theirs in pairs]
         used = [axis for axes in dims for axis in axes or ()]

@@ -98,6 +98,11 @@ class Op:
         return ((i, x) for i, x in enumerate(self.operands) if isinstance(x, Value))
 
     @property
+    def pins(self) -> list[Pin]:
+        """Those that hold its tensor: its own, or those on any op of its port."""
+        return [x.pin for x in (self.port.ops() if self.port else [self]) if x.pin]
+
+    @property
     def description(self) -> str:
         """What a user would call it: the path of a leaf, or else as in `scan at model.py:12`."""
         control = self.region.control

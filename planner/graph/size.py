@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from jax.extend.core import jaxprs_in_params
+
 from torusplan.planner.compat import open_jaxpr
 from torusplan.planner.errors import InvalidValueError
 from torusplan.planner.graph.ir import Region
@@ -37,8 +39,6 @@ def check_bytes(root: Region) -> None:
 def _count(closed: Any, known: dict[int, int]) -> int:
     jaxpr = open_jaxpr(closed)[0]
     if id(jaxpr) not in known:
-        values = (value for eqn in jaxpr.eqns for value in eqn.params.values())
-        parts = (x for value in values for x in (value if type(value) is tuple else [value]))
-        inner = sum(_count(x, known) for x in parts if hasattr(x, "eqns"))
+        inner = sum(_count(x, known) for eqn in jaxpr.eqns for x in jaxprs_in_params(eqn.params))
         known[id(jaxpr)] = len(jaxpr.eqns) + inner
     return known[id(jaxpr)]

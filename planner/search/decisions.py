@@ -69,9 +69,7 @@ def find_decisions(
         if use and followed:
             leaders[op], options[op] = leaders[use.op], followed
         else:
-            pinned = [
-                x.pin._replace(origin="") for x in (op.port.ops() if op.port else [op]) if x.pin
-            ]
+            pinned = [pin._replace(origin="") for pin in op.pins]
             leaders[op], options[op] = op.port or op, _allowed(strategies, tuple(pinned))
     return Decisions(leaders, options)
 
