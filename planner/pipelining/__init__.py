@@ -1,0 +1,1 @@
+"""Rewrites a loop over microbatches so that its layers run in stages."""
