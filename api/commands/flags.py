@@ -124,6 +124,12 @@ def _size(parser: Parser) -> None:
         metavar="N",
         help="try no larger slice; default: 256, or 4 times the smallest that may fit",
     )
+    add(
+        "--slice-chips",
+        type=count,
+        metavar="N",
+        help="divide more chips among slices or nodes of N; default: the largest on offer",
+    )
     _add_model(parser)
     add = _add_search(parser).add_argument
     add(

@@ -23,7 +23,7 @@ _MOST_CHIPS = 2**16
 
 
 def slices_to_try(options: argparse.Namespace) -> list[Machine]:
-    """The most compact slice of each power of two between the flags' bounds."""
+    """The most compact machine of each power of two between the flags' bounds."""
     chip, least, most = options.chip, options.min_chips, options.max_chips or _MOST_CHIPS
     if max(least, most) > _MOST_CHIPS:
         raise InvalidValueError(
@@ -32,12 +32,18 @@ def slices_to_try(options: argparse.Namespace) -> list[Machine]:
         )
     counts = [2**x for x in range(_MOST_CHIPS.bit_length())]
     counts = [x for x in counts if x > chip.most_chips or chip.shapes_of(x)]
+    offered, each = [x for x in counts if x <= chip.most_chips], options.slice_chips
+    if each and each not in offered:
+        raise InvalidValueError(
+            f"--slice-chips {each:,} is not among the sizes of {chip.name} that size tries: use "
+            f"one of {', '.join(map(str, offered))}. `torusplan compare` takes others"
+        )
     if not (wanted := [x for x in counts if least <= x <= most]):
         raise InvalidValueError(
             f"no size is from --min-chips {least:,} to --max-chips {most:,}: those of {chip.name} "
             f"are {', '.join(map(str, counts[:4]))} and so on. `torusplan compare` takes others"
         )
-    return [slice_shapes(chip.name, count)[0] for count in wanted]
+    return [slice_shapes(chip.name, x, each and max(x // each, 1))[0] for x in wanted]
 
 
 def model_on(machine: Machine, options: argparse.Namespace) -> Model:

@@ -22,6 +22,7 @@ from torusplan.planner.hardware.chips import GPU_SHARE, V5P, find_chip
 from torusplan.planner.hardware.keywords import FILE_SUFFIXES, opened, read_keywords
 from torusplan.planner.hardware.presets import (
     HOP_SECONDS,
+    divided_shapes,
     named_figures,
     possible_slices,
     slice_figures,
@@ -304,14 +305,17 @@ def as_machine(machine: MachineLike) -> Machine:
     return machine if isinstance(machine, Machine) else Machine.parse(machine)
 
 
-def slice_shapes(chip: str, chips: int) -> list[Machine]:
-    """Every possible slice of `chips` chips, the most compact first.
+def slice_shapes(chip: str, chips: int, slices: int | None = None) -> list[Machine]:
+    """Every possible machine of `chips` chips in all, the most compact first.
 
-    More chips than one slice or node holds are divided among as few as possible.
+    The chips are divided among `slices` alike slices or nodes, or else among as few as possible.
     """
-    family = find_chip(chip)
-    slices = possible_slices(family, checked_count(chips, "the number of chips"))
-    return [Machine(**slice_figures(family, shape, copies)) for shape, copies in slices]
+    family, chips = find_chip(chip), checked_count(chips, "the number of chips")
+    if slices is None:
+        found = possible_slices(family, chips)
+    else:
+        found = [(shape, slices) for shape in divided_shapes(family, chips, slices)]
+    return [Machine(**slice_figures(family, shape, copies)) for shape, copies in found]
 
 
 def assumed_machine(shape: Sequence[int]) -> Machine:

@@ -132,6 +132,27 @@ def possible_slices(chip: Chip, chips: int) -> list[tuple[Shape, int]]:
     raise InvalidValueError(f"no {chip.name} slice has {chips} chips: the nearest have {nearest}")
 
 
+def divided_shapes(chip: Chip, chips: int, copies: int) -> list[Shape]:
+    """Each shape of which `copies` slices or nodes have `chips` chips in all."""
+    each, rest = divmod(chips, copies)
+    if not rest and (shapes := chip.shapes_of(each)):
+        return shapes
+    unit = "node" if chip.is_gpu else "slice"
+    problem = "they do not divide evenly" if rest else f"no {unit} has {each:,}"
+    counts = [chips // size for size in reversed(chip.chip_counts()) if chips % size == 0]
+    totals = [copies * size for size in _nearest_counts(chip, chips / copies)]
+    ways = [f"{key}={_either(x)}" for key, x in (("slices", counts), ("chips", totals)) if x]
+    raise InvalidValueError(
+        f"{chips:,} {chip.name} chips in all cannot be {copies:,} {unit}{'s' * (copies > 1)}, "
+        f"since {problem}: use {', or else '.join(ways)}"
+    )
+
+
+def _either(counts: list[int]) -> str:
+    *others, last = map(str, counts)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
 def _forms(text: str) -> str:
     """How to write a name, with examples only of the chip that `text` begins with, if any."""
     starts = [text[: end.start()] for end in re.finditer(rf":|{_DASH}\d+(?:x|$)|$", text)]

@@ -175,6 +175,13 @@ def test_what_does_not_fit_is_exit_3_or_a_row(run):
     assert run("compare mine:good --machine small.toml")[0] == 3
 
 
+def test_one_slice_is_compared_with_several(run):
+    code, out, _ = run("compare mine:good --machine 'v5e-4, 4 x v5e-1,2xv5e-1' --json -")
+    rows = [(x["machine"], x["devices"]) for x in json.loads(out)["machines"]]
+    assert code == 0
+    assert rows == [("tpu-v5e:2x2", 4), ("4 x tpu-v5e:1x1", 4), ("2 x tpu-v5e:1x1", 2)]
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

@@ -81,6 +81,12 @@ def test_it_looks_past_one_slice_only_as_far_as_it_must(run, monkeypatch):
     assert [x["chips"] for x in json.loads(out)["machines"]] == [1, 2, 4, 8]
 
 
+def test_chips_beyond_the_slice_that_can_be_rented_are_several_of_them(run):
+    _, out, _ = run(f"{SIZE} --chip v5e --slice-chips 4 --max-chips 8 --json -")
+    names = [x["machine"] for x in json.loads(out)["machines"]]
+    assert names == ["tpu-v5e:1x1", "tpu-v5e:2x2", "2 x tpu-v5e:2x2"]
+
+
 @pytest.mark.parametrize(
     ("line", "code", "words"),
     [
@@ -89,6 +95,7 @@ def test_it_looks_past_one_slice_only_as_far_as_it_must(run, monkeypatch):
         (f"{SIZE} --chip v66e", 2, "Did you mean 'tpu-v6e'"),
         (f"{SIZE} --chip v6e --min-chips 9 --max-chips 15", 2, "are 1, 4, 8, 16 and so on"),
         (f"{SIZE} --chip v6e --max-chips 1M", 2, "at most 65,536 chips"),
+        (f"{SIZE} --chip v6e --slice-chips 512", 2, "use one of 1, 4, 8, 16, 32, 64, 128, 256."),
         (f"{SIZE} --chip v6e --plot a.html", 2, "--plot"),
         (f"{SIZE} --chip v6e --tokens 1,5T", 2, "like 300B"),
         (f"{SIZE} --chip v6e --tokens 0.5", 2, "whole number of tokens"),

@@ -181,6 +181,19 @@ def test_slice_shapes(chip, chips, names):
     assert slice_shapes(chip, chips) == [Machine.parse(name) for name in names]
 
 
+@pytest.mark.parametrize(
+    ("chip", "chips", "slices", "names"),
+    [
+        ("v5p", 256, 4, ["4 x tpu-v5p:4x4x4"]),
+        ("v5p", 768, 3, ["3 x tpu-v5p:4x8x8", "3 x tpu-v5p:4x4x16"]),
+        ("v5e", 16, 1, ["tpu-v5e:4x4"]),
+        ("h100", 32, 8, ["gpu-h100:8x4"]),
+    ],
+)
+def test_chips_are_divided_among_slices(chip, chips, slices, names):
+    assert slice_shapes(chip, chips, slices) == [Machine.parse(name) for name in names]
+
+
 def test_an_impossible_chip_count_names_the_nearest():
     with pytest.raises(PlanError, match=r"64 \(4x4x4\) or 128 \(4x4x8\)"):
         slice_shapes("v5p", 96)

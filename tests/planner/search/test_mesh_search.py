@@ -120,6 +120,33 @@ def test_slices_are_ranked_and_one_that_cannot_fit_is_listed():
         tp.rank_slices(jnp.sum, x, mesh="v5p-8", **options)
 
 
+def test_one_slice_is_ranked_against_several_of_as_many_chips():
+    x = jax.ShapeDtypeStruct((8192, 8192), jnp.bfloat16)
+    options = {"chip": "v5e", "chips": 16, "time_limit": 1e-3}
+    table = tp.rank_slices(jnp.sum, x, slices=[4, 1, 4], **options)
+    assert list(table.machine) == ["tpu-v5e:4x4", "4 x tpu-v5e:2x2"]
+    assert [plan.mesh.num_devices for plan in table.plan] == [16, 16]
+    assert list(tp.rank_slices(jnp.sum, x, slices=2, **options).machine) == ["2 x tpu-v5e:2x4"]
+
+
+@pytest.mark.parametrize(
+    ("chip", "chips", "slices", "message"),
+    [
+        ("v5p", 256, (1, 3), "3 slices, .* evenly: use slices=1, 2, 4, .* chips=192 or 384"),
+        ("v5p", 192, 2, "no slice has 96: use slices=1, 3, 6, .* or else chips=128 or 256"),
+        ("v5p", 6, 2, "no slice has 3: use chips=8$"),
+        ("h100", 32, 1, "cannot be 1 node, since no node has 32: use slices=4, "),
+        ("v5p", 256, 0, "at least 1, got 0"),
+        ("v5p", 256, (), "slices is empty"),
+        ("v5p", 256, "1,4", "must be an integer, got '1,4'"),
+        ("v5p", 256, [2.0], "must be an integer, got 2.0"),
+    ],
+)
+def test_slices_that_cannot_be_made_are_refused_before_planning(chip, chips, slices, message):
+    with pytest.raises(tp.PlanError, match=message):
+        tp.rank_slices(lambda: pytest.fail("traced"), chip=chip, chips=chips, slices=slices)
+
+
 def test_the_batch_is_told_from_weights_and_keys_wherever_it_stands():
     def forward(x, w, key):
         return jax.random.bernoulli(key, 0.5, (1024, 64)) * (x @ w)
