@@ -41,9 +41,14 @@ def main():
     parser.add_argument("--models", default="", help="only those whose name contains this")
     parser.add_argument("--rounds", type=int, default=15, help="timed steps of each close rival")
     parser.add_argument("--verbose", action="store_true", help="list every plan and collective")
+    return launch(parsed(parser), work)
+
+
+def parsed(parser):
+    """The options, with those that `launch` adds."""
     parser.add_argument("--link", help=argparse.SUPPRESS)
     parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
-    return launch(parser.parse_args(), work)
+    return parser.parse_args()
 
 
 def launch(options, work):
@@ -77,23 +82,28 @@ def start_pair(rate, command):
     return int(any([process.wait() for process in pair]))  # noqa: C419 (both must be waited for)
 
 
-def work(options):
+def calibrated(options, sample_seconds, verbose=False):
+    """Join the other rank. Returns the communicator, and the mesh of the machine that fits."""
     import torusplan as tp
     from torusplan.commands.calibrate_command import run_calibrate
 
     comm = tp.Communicator.connect(COORDINATOR, 2, options.rank, timeout_seconds=120)
     print(f"\n## Loopback limited to {options.link}\n")
     with tempfile.TemporaryDirectory() as folder:
-        fit = run_calibrate(f"{folder}/machine.toml", None, 0.05)
-    for pair in zip(fit.samples, fit.predicted_seconds, strict=True) if options.verbose else ():
+        fit = run_calibrate(f"{folder}/machine.toml", None, sample_seconds)
+    for pair in zip(fit.samples, fit.predicted_seconds, strict=True) if verbose else ():
         print(
             "  {0.kind} of {0.amount:.3g}: measured {0.seconds:.5f} s, fitted {1:.5f} s".format(
                 *pair
             )
         )
-    bench = Bench(comm, tp.DeviceMesh((2,), ("x",), fit.machine), options)
+    return comm, tp.DeviceMesh((2,), ("x",), fit.machine)
+
+
+def work(options):
+    bench = Bench(*calibrated(options, 0.05, options.verbose), options)
     met = [bench.rank_plans() if options.plans else True, bench.against_hand_written()]
-    comm.barrier()
+    bench.comm.barrier()
     return int(not all(met))
 
 
@@ -119,16 +129,20 @@ class Bench:
             overlap=overlap,
         )
 
-    def stepper(self, step, model, shardings):
-        """A function that takes one more step, and the loss after two."""
+    def stepper(self, step, model, shardings, batch_shardings=None):
+        """A function that takes one more step, and the loss after two.
+
+        By default the batch is split by rows.
+        """
         import jax
         from speedup_models import ROWS
 
         def place(array, sharding):
             return jax.make_array_from_callback(array.shape, sharding, lambda i: array[i].copy())
 
-        rows = jax.NamedSharding(next(iter(shardings.values())).mesh, ROWS)
-        batch = {name: place(array, rows) for name, array in model.batch.items()}
+        rows = jax.NamedSharding(jax.tree.leaves(shardings)[0].mesh, ROWS)
+        batch_shardings = batch_shardings or dict.fromkeys(model.batch, rows)
+        batch = jax.tree.map(place, model.batch, batch_shardings)
         params = jax.tree.map(place, model.params, shardings)
 
         def advance():

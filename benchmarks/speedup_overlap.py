@@ -11,14 +11,13 @@ import argparse
 import dataclasses
 import os
 import sys
-import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from speedup import COORDINATOR, Bench, launch, require_equal
+from speedup import Bench, calibrated, launch, parsed, require_equal
 
 SAMPLE_SECONDS = 0.003
 BUSY_SHARE = 0.7  # Of the link's rate, above which it counts as busy.
@@ -31,9 +30,7 @@ def main():
     parser.add_argument("--rates", nargs="+", default=["500mbit"], help="in kbit, mbit or gbit")
     parser.add_argument("--rounds", type=int, default=5, help="timed steps of each program")
     parser.add_argument("--threads", type=int, default=4, help="of XLA's, on each process's core")
-    parser.add_argument("--link", help=argparse.SUPPRESS)
-    parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
-    options = parser.parse_args()
+    options = parsed(parser)
     if unknown := [x for x in options.rates if x[-4:] not in BITS]:
         parser.error(f"--rates must end in one of {', '.join(BITS)}, got {unknown[0]}")
     # With one thread for one core, XLA would have none to compute on while a collective waits.
@@ -42,17 +39,10 @@ def main():
 
 
 def work(options):
-    import torusplan as tp
-    from torusplan.commands.calibrate_command import run_calibrate
-
-    comm = tp.Communicator.connect(COORDINATOR, 2, options.rank, timeout_seconds=120)
-    print(f"\n## Loopback limited to {options.link}\n")
-    with tempfile.TemporaryDirectory() as folder:
-        machine = run_calibrate(f"{folder}/machine.toml", None, 0.03).machine
-    bench = Watched(comm, tp.DeviceMesh((2,), ("x",), machine), options)
+    bench = Watched(*calibrated(options, 0.03), options)
     bench.single_collectives()
     bench.training_steps()
-    comm.barrier()
+    bench.comm.barrier()
     return 0
 
 

@@ -1,0 +1,148 @@
+"""Wall-clock gain of pipelining, for two processes of one core each over a rate-limited link.
+
+    sudo nice -n -15 python benchmarks/pipelines.py [--sweep]
+
+It trains a deep transformer on a small batch, with the link and the calibration of `speedup.py`.
+By default it times the pipelined plan against the best plan with no pipeline, and against a
+hand-written GPipe. With `--sweep` it checks the planner's choice of whether to pipeline, at several
+link rates and batches. The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import dataclasses
+import sys
+from typing import Any, NamedTuple
+
+from pipelines_by_hand import gpipe
+from speedup import MOST_SLOWER, Bench, calibrated, launch, parsed, require_equal
+
+import torusplan as tp
+from torusplan.models import transformer
+from torusplan.runtime.devices import bind
+
+MOST_OF_UNPIPELINED = 0.6
+MOST_OF_GPIPE = 1.0
+LEAST_ROUNDS = 3
+RACE = {"rates": ["200mbit"], "batches": [16], "rounds": 15}
+SWEEP = {"rates": ["100mbit", "500mbit", "2gbit", "10gbit"], "batches": [2, 8, 32], "rounds": 7}
+# The learning rate is TINY's, which is large enough that a wrong gradient shows in the next loss.
+DEEP = dataclasses.replace(
+    transformer.TINY,
+    length=64,
+    vocab_size=128,
+    width=128,
+    ffn_width=512,
+    num_layers=12,
+    num_heads=2,
+    num_kv_heads=2,
+    head_width=64,
+    scan=True,
+    microbatches=None,
+)
+
+
+class Arrays(NamedTuple):
+    """`params` is the whole training state."""
+
+    params: Any
+    batch: Any
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--sweep", action="store_true", help="check the planner's choices")
+    parser.add_argument("--rates", nargs="+", help="as tc writes them")
+    parser.add_argument("--batches", nargs="+", type=int, help=f"of {DEEP.length} tokens a row")
+    parser.add_argument("--rounds", type=int, help="timed steps of each close rival")
+    parser.add_argument("--verbose", action="store_true", help="print each plan's report")
+    parser.set_defaults(**SWEEP if parser.parse_known_args()[0].sweep else RACE)
+    options = parsed(parser)
+    if min(options.batches) < 2 or options.rounds < 1:
+        parser.error("--batches must be at least 2, for two microbatches, and --rounds at least 1")
+    return launch(options, work)
+
+
+def work(options):
+    bench = Pipelines(*calibrated(options, 0.03), options)
+    configs = [dataclasses.replace(DEEP, batch_size=size) for size in options.batches]
+    if options.sweep:
+        print(
+            "\n| Batch (ms a step) | Choice | No pipeline | Predicted | Best pipeline | Measured "
+            "| Predicted | Chosen / winner |\n" + "|---" * 8 + "|"
+        )
+    met = [bench.check_choice(x) if options.sweep else bench.against_rivals(x) for x in configs]
+    bench.comm.barrier()
+    return int(not all(met))
+
+
+class Pipelines(Bench):
+    """Every program gets its batch in the layout that it asks for."""
+
+    def planned(self, config, pipeline):
+        step, shapes = transformer.train_step(config), transformer.shapes(config)
+        plan = tp.plan_sharding(
+            step, *shapes, mesh=self.mesh, donate_argnums=0, overlap=False, pipeline=pipeline
+        )
+        if self.options.verbose:
+            print(plan.report(), flush=True)
+        return plan
+
+    def timed(self, config, plans, by_hand=()):
+        """The seconds of each plan, and then of each (step, shardings)."""
+        arrays = Arrays(*transformer.init(config))
+        rivals = [*((plan, plan.in_shardings) for plan in plans), *by_hand]
+        steppers, losses = zip(*(self.stepper(x, arrays, *at) for x, at in rivals), strict=True)
+        require_equal(losses)
+        medians = self.medians(dict(enumerate(steppers)), LEAST_ROUNDS, self.options.rounds)
+        return list(medians.values())
+
+    def against_rivals(self, config):
+        rows = config.batch_size
+        counts = [x for x in range(2, rows + 1) if rows % x == 0]
+        plans = [self.planned(config, pipeline) for pipeline in (True, False)]
+        seconds = self.timed(config, plans, [gpipe(config, bind(self.mesh), x) for x in counts])
+        names = [f"Plan: {described(plans[0])}", "Plan with pipeline=False"]
+        names += [f"Hand-written GPipe, {x} microbatches" for x in counts]
+        predicted = [ms(plan.cost.step_seconds) for plan in plans] + [""] * len(counts)
+        print(f"\n| Batch of {rows} (ms a step) | Measured | Predicted |\n|---|---|---|")
+        for cells in zip(names, map(ms, seconds), predicted, strict=True):
+            print(f"| {' | '.join(cells)} |")
+        ours, unpipelined, *by_hand = seconds
+        ratios = [
+            ("no pipeline", ours / unpipelined, MOST_OF_UNPIPELINED),
+            ("the best hand-written GPipe", ours / min(by_hand), MOST_OF_GPIPE),
+        ]
+        print()
+        for rival, ratio, most in ratios:
+            print(f"Plan / {rival}: {judged(ratio, most)}, of at most {most:.2f}", flush=True)
+        return all(ratio <= most for _, ratio, most in ratios)
+
+    def check_choice(self, config):
+        pipelines = self.planned(config, True).pipeline is not None
+        plain, forced = plans = [self.planned(config, x) for x in (False, tp.Pipeline())]
+        without, with_one = self.timed(config, plans)
+        ratio = (with_one if pipelines else without) / min(without, with_one)
+        cells = [str(config.batch_size), "pipeline" if pipelines else "no pipeline"]
+        cells += [ms(without), ms(plain.cost.step_seconds)]
+        cells += [described(forced), ms(with_one), ms(forced.cost.step_seconds)]
+        print(f"| {' | '.join(cells)} | {judged(ratio, MOST_SLOWER)} |", flush=True)
+        return ratio <= MOST_SLOWER
+
+
+def described(plan):
+    if (x := plan.pipeline) is None:
+        return "no pipeline"
+    repeats = f", {x.repeats} repeats" * (x.repeats > 1)
+    return f"{x.schedule}, {x.microbatches} microbatches{repeats}"
+
+
+def ms(seconds):
+    return f"{seconds * 1e3:.0f}"
+
+
+def judged(ratio, most):
+    return f"{ratio:.2f}{'' if ratio <= most else ' (MISSED)'}"
+
+
+if __name__ == "__main__":
+    sys.exit(main())
