@@ -35,6 +35,8 @@ from torusplan.planner.keeping.schedule import Schedule
 from torusplan.planner.nodes.node import Node
 from torusplan.planner.nodes.to_function import lower
 from torusplan.planner.nodes.variables import Variable
+from torusplan.planner.pipelining.preparing import prepared
+from torusplan.planner.pipelining.staging import staged
 from torusplan.source import Call, Source, no_garbage_collection
 
 
@@ -139,6 +141,7 @@ def load_function(
             graph = build_graph(traced, mesh, while_trips, {}, keeps_constraints, form)
         tie_state(graph, ties, (path for x in given_up for path in argument_paths(traced, x)))
         graph = replace(graph, unnamed=unnamed)
+        graph = staged(prepared(graph, form.stages)) if form.stages else graph
         figures = (traced, graph, mesh, read, ties, _with_form(settings, form), numbers)
         return Source(*figures, given_specs=specs, recount=functools.partial(recount, form))
 

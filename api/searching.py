@@ -21,13 +21,12 @@ from torusplan.planner.hardware.mesh import DeviceMesh
 from torusplan.planner.hardware.network import Network
 from torusplan.planner.ir.graph import Graph
 from torusplan.planner.ir.operations import Constraint, Op, Value
-from torusplan.planner.keeping.rewrite import rewritten
 from torusplan.planner.keeping.schedule import Schedule
 from torusplan.planner.search.anytime import plan_on
 from torusplan.planner.search.choose import Solved, Terms, fitted, or_mixed_baseline, rescue
 from torusplan.planner.search.guessing import first_schedule, guess
 from torusplan.planner.search.least_memory import LeastMemory
-from torusplan.planner.search.menu import Menu
+from torusplan.planner.search.menu import Menu, under
 from torusplan.planner.search.mesh_search import search_meshes
 from torusplan.planner.search.roofline import Roofline
 from torusplan.planner.search.trading import Traded, trade
@@ -48,7 +47,8 @@ def search_source(source: Source, network: Network, terms: Terms, chooses_mesh: 
         return _search_layouts(source, network, terms, chooses_mesh)
 
     def unscheduled(best: Solved | None) -> Found | None:
-        if menu.graph is source.graph or not _may_win_as_written(source, best, terms):
+        own_graph = source.graph.staging.unstaged if source.graph.staging else source.graph
+        if menu.graph.dag is own_graph.dag or not _may_win_as_written(source, best, terms):
             return None
         with contextlib.suppress(InfeasibleError):
             read, own = _search_layouts(source, network, terms, chooses_mesh)
@@ -83,7 +83,7 @@ def _search_schedules(
     source: Source, menu: Menu, network: Network, terms: Terms, chooses_mesh: bool
 ) -> Found:
     def starting_from(schedule: Schedule, must_fit: bool) -> Found:
-        scheduled = source.scheduled(schedule, rewritten(menu.graph, schedule))
+        scheduled = source.scheduled(schedule, under(menu.graph, schedule))
         read, first = _search_layouts(scheduled, network, terms, chooses_mesh, must_fit)
         own = menu if read is scheduled else menu_of(read.unscheduled(), terms)
         schedule, best = trade(own, Traded(schedule, first), terms)

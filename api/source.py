@@ -24,11 +24,10 @@ from torusplan.planner.hardware.mesh import DeviceMesh
 from torusplan.planner.ir.graph import Graph
 from torusplan.planner.ir.listing import Listing, list_program
 from torusplan.planner.ir.operations import Op, Pin, Value
-from torusplan.planner.keeping.rewrite import rewritten
 from torusplan.planner.keeping.schedule import Schedule
 from torusplan.planner.nodes.node import Node
 from torusplan.planner.nodes.variables import Variable
-from torusplan.planner.search.menu import Freedom, Menu, base_graph
+from torusplan.planner.search.menu import Freedom, Menu, base_graph, under
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +109,7 @@ class Source:
         """The program under a schedule. `graph` is its graph, if that has been made already."""
         written = self.unscheduled()
         old = written.graph
-        new = graph or rewritten(base_graph(old, self.freedom), schedule)
+        new = graph or under(base_graph(old, self.freedom), schedule)
         moved: dict[Value | Op, Value | Op] = {old.leaves[x]: op for x, op in new.leaves.items()}
         moved |= {old.labelled[label]: value for label, value in new.labelled.items()}
         keeping = {"of": written.listing.digest, "schedule": schedule}

@@ -52,9 +52,10 @@ def following(plan, variant, **axes):
     return with_solution(plan, solve(price_space(space).only(masks).problem(None)))
 
 
-def in_form(plan, lengths=(), unfused=False):
+def in_form(plan, lengths=(), unfused=False, stages=None):
     """The best plan of the same program, restated whether or not that pays."""
-    source, old = plan._source.in_form(Form(unfused, tuple(dict(lengths).items()))), plan._planned
+    form = Form(unfused, tuple(dict(lengths).items()), stages)
+    source, old = plan._source.in_form(form), plan._planned
     space = make_space(analyse(source.graph), old.network)
     solution = solve(price_space(space).problem(None))
     return tp.Plan(source, realise(space, solution, old.limit_bytes, old.hidden_price), "")

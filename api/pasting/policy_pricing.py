@@ -8,12 +8,11 @@ from torusplan.planner.analysis.analyser import analyse
 from torusplan.planner.hardware.compiler import habits_of
 from torusplan.planner.ir.operations import Item, Op, values_made
 from torusplan.planner.keeping.directions import Pair
-from torusplan.planner.keeping.rewrite import rewritten
 from torusplan.planner.keeping.schedule import Policy, Schedule, item_number, value_number
 from torusplan.planner.keeping.stretches import find_stretches
 from torusplan.planner.program.planned import Planned
 from torusplan.planner.search.choose import Terms, search
-from torusplan.planner.search.menu import base_graph
+from torusplan.planner.search.menu import base_graph, under
 from torusplan.planner.search.space import make_space
 from torusplan.reports.passes_apart import is_carried
 from torusplan.reports.summary import Activations
@@ -69,7 +68,7 @@ def under_policy(
         return None
     others = (x for x in rest.policies if x.loop not in own)
     schedule = rest._replace(policies=(*others, *own.values()))
-    return source.scheduled(schedule, rewritten(graph, schedule))
+    return source.scheduled(schedule, under(graph, schedule))
 
 
 def _saves(policy: LayerPolicy, item: Item) -> bool:

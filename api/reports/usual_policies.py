@@ -7,8 +7,8 @@ from typing import NamedTuple
 from torusplan.planner.analysis.roles import batch_leaves, state_by_row
 from torusplan.planner.frontend.form import AS_WRITTEN
 from torusplan.planner.frontend.microbatches import open_calls
-from torusplan.planner.keeping.rewrite import rewritten
 from torusplan.planner.program.planned import Planned
+from torusplan.planner.search.menu import under
 from torusplan.planner.search.choose import HIDDEN_PRICES, Terms
 from torusplan.planner.search.least_memory import LeastMemory
 from torusplan.planner.search.rivals import Comparer, Priced
@@ -74,7 +74,7 @@ def _forms(source: Source, planned: Planned) -> list[_Form]:
     schedules = {menu.usual(*options): name for name, options in reversed(policies.items())}
     forms = [_Form([], Comparer(planned, source.graph))]
     forms += [
-        _Form([name], Comparer(planned, rewritten(menu.graph, schedule)))
+        _Form([name], Comparer(planned, under(menu.graph, schedule)))
         for schedule, name in reversed(schedules.items())
         if schedule.policies
     ]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from torusplan.planner.ir.graph import Graph
-from torusplan.planner.ir.operations import Constraint, Op, Value
+from torusplan.planner.ir.operations import Constraint, Op, PutRow, Value
 from torusplan.planner.rules.elementwise import ELEMENTWISE
 
 _SAME_ORDER = ELEMENTWISE | {"mulhi", "squeeze", "layout_constraint", "broadcast_in_dim"}
@@ -11,7 +11,7 @@ _SAME_ORDER = ELEMENTWISE | {"mulhi", "squeeze", "layout_constraint", "broadcast
 
 def is_update(op: Op) -> bool:
     """Whether an op's result is its first operand with some elements changed."""
-    return op.name == "dynamic_update_slice" or op.name.startswith("scatter")
+    return isinstance(op, PutRow) or op.name.startswith(("dynamic_update_slice", "scatter"))
 
 
 def can_overwrite(root: Op, value: Value, graph: Graph, runs_in_root: Callable[[Op], bool]) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torusplan.planner.base.validation import checked_count
+from torusplan.planner.ir.stages import Stages
 
 
 class Form(NamedTuple):
@@ -12,10 +13,12 @@ class Form(NamedTuple):
     Attributes:
         unfused: Whether a product whose result is cut into parts becomes one product for each.
         lengths: Pairs of a length, and the one that dimensions of that length are padded to.
+        stages: Those that its layers run in, if it is pipelined.
     """
 
     unfused: bool = False
     lengths: tuple[tuple[int, int], ...] = ()
+    stages: Stages | None = None
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any] | None) -> "Form":
@@ -26,11 +29,13 @@ class Form(NamedTuple):
             (checked_count(a, "a length"), checked_count(b, "a padded length"))
             for a, b in data["lengths"]
         )
-        return cls(bool(data["unfused"]), tuple((a, b) for a, b in pairs if a < b))
+        stages = Stages.from_data(data["stages"]) if "stages" in data else None
+        return cls(bool(data["unfused"]), tuple((a, b) for a, b in pairs if a < b), stages)
 
     def to_data(self) -> dict[str, Any] | None:
         """What `from_data` reads."""
-        data = {"unfused": self.unfused, "lengths": list(map(list, self.lengths))}
+        data: dict[str, Any] = {"unfused": self.unfused, "lengths": list(map(list, self.lengths))}
+        data |= {"stages": self.stages._asdict()} if self.stages else {}
         return data if any(self) else None
 
     def notes(self) -> list[str]:
@@ -41,11 +46,13 @@ class Form(NamedTuple):
             f"Inside the plan, dimensions are padded so that they divide ({padded}). The padding "
             "is priced, and arguments and results keep their shapes.",
         )
-        return [sentence for sentence, holds in zip(sentences, self, strict=True) if holds]
+        return [sentence for sentence, holds in zip(sentences, self[:2], strict=True) if holds]
 
     def __str__(self) -> str:
         padded = [f"{length:,} padded to {padded:,}" for length, padded in self.lengths]
-        return " and ".join(["fused weights apart"] * self.unfused + padded) or "as written"
+        staged = [str(self.stages)] if self.stages else []
+        parts = ["fused weights apart"] * self.unfused + padded + staged
+        return " and ".join(parts) or "as written"
 
 
 AS_WRITTEN = Form()

@@ -1,5 +1,6 @@
 """`microbatched`: runs a function on parts of its batch, in a number that a plan may choose."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -16,6 +17,9 @@ from torusplan.planner.ir.jaxprs import equations
 
 Counts = tuple[int, ...]
 """For the calls that leave it to the plan, by how deep they lie in one another. The rest have 1."""
+
+LOOP_SCOPE = "over_microbatches"
+"""The `named_scope` of the scan that adds up their results."""
 
 _MARK = "torusplan_microbatches"
 
@@ -159,7 +163,8 @@ def _mean_over(function: Callable[[Any], Any], batch: Any, count: int, axis: int
         dtype = _mean_type(like)
         return jnp.zeros_like(like, dtype if dtype.itemsize >= 4 else jnp.float32)
 
-    totals, _ = jax.lax.scan(add, jax.tree.map(zeros, types), parts)
+    with contextlib.nullcontext() if axis else jax.named_scope(LOOP_SCOPE):
+        totals, _ = jax.lax.scan(add, jax.tree.map(zeros, types), parts)
     return jax.tree.map(lambda x, like: (x / count).astype(_mean_type(like)), totals, types)
 
 

@@ -4,13 +4,22 @@ import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import networkx as nx
 
 from torusplan.planner.ir.operations import Argument, Leave, Op, Operand, Pin, Region, Use, Value
+from torusplan.planner.ir.stages import Stages, Timetable
 
 _Node = TypeVar("_Node")
+
+
+class Staging(NamedTuple):
+    """What a pipelined graph was made from, and its values whose first dimension is by stage."""
+
+    timetable: Timetable
+    unstaged: "Graph"
+    values: frozenset[Value]
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +39,8 @@ class Graph:
             Every reading of one trace lists them in the same order.
         pins: The layout that the user demands of each pinned leaf and of each `Constraint`.
         unnamed: The path that each leaf would have had without `names=`, by the one that it has.
+        stages: Those that its layers run in, or are to run in once a schedule has rewritten it.
+        staging: It is there if they do run in them.
     """
 
     dag: nx.DiGraph
@@ -42,6 +53,8 @@ class Graph:
     stated: tuple[Operand, ...] = ()
     pins: Mapping[Op, Pin] = field(default_factory=dict)
     unnamed: Mapping[str, str] = field(default_factory=dict)
+    stages: Stages | None = None
+    staging: Staging | None = None
 
     def pins_on(self, op: Op) -> list[Pin]:
         """Those that hold an op's tensor: its own, or those on any op of its port."""

@@ -14,6 +14,7 @@ from torusplan.planner.base.layout import Axes, Layout, Shape
 from torusplan.planner.base.number_types import element_bytes
 from torusplan.planner.ir.annotations import Annotations
 from torusplan.planner.ir.pallas import kernel_name
+from torusplan.planner.ir.stages import Timetable
 
 
 @dataclass(eq=False, slots=True)
@@ -216,6 +217,30 @@ class Roll(Op):
 
 
 @dataclass(eq=False, slots=True)
+class TakeRow(Op):
+    """From a buffer and a number for each stage, gives that row of each stage's part.
+
+    A buffer's first dimension holds the rows of one stage after those of another.
+    """
+
+    name: str = field(default="take_row", init=False)
+
+
+@dataclass(eq=False, slots=True)
+class PutRow(Op):
+    """From a buffer, a row and a number for each stage, gives the buffer with those rows."""
+
+    name: str = field(default="put_row", init=False)
+
+
+@dataclass(eq=False, slots=True)
+class AddRow(PutRow):
+    """Adds the rows to those that are there. A stage whose number is negative adds nothing."""
+
+    name: str = field(default="add_row", init=False)
+
+
+@dataclass(eq=False, slots=True)
 class Relay(Op):
     """Passes its operand on unchanged. One that `waits` stands behind a barrier.
 
@@ -336,6 +361,7 @@ class Control:
     """A `scan`, `while`, `cond` or `checkpoint`. A while's bodies are its condition and step.
 
     A scan that is a part of another reads its longer operands from the row `params["first"]`.
+    One that runs the layers of a pipeline's stages has their `timetable`.
     """
 
     kind: str
@@ -345,6 +371,7 @@ class Control:
     bodies: list[Region] = field(default_factory=list)
     ports: list[Port] = field(default_factory=list)
     annotations: Annotations = field(default=Annotations(), repr=False)
+    timetable: Timetable | None = None
 
     @property
     def enters(self) -> list[Op]:

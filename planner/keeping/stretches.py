@@ -25,6 +25,7 @@ from torusplan.planner.ir.operations import (
     values_made,
     values_read,
 )
+from torusplan.planner.ir.stages import Timetable
 from torusplan.planner.keeping.directions import (
     Pair,
     backward_items,
@@ -46,6 +47,8 @@ class Stretch:
         needed: The ops of the backward pass that read each of its values.
         free: The values that are there for the backward pass anyway, as weights are.
         pair: The scans, if it is the body of one.
+        copies: For how many microbatches at once it keeps its values, outside any stage.
+        timetable: That of the stages that it runs in, if it does.
     """
 
     items: Sequence[Item]
@@ -53,6 +56,8 @@ class Stretch:
     needed: dict[Value, list[Op]]
     free: set[Value]
     pair: Pair | None = None
+    copies: int = 1
+    timetable: Timetable | None = None
 
     @property
     def trips(self) -> int:

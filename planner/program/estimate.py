@@ -40,6 +40,8 @@ class Cost:
         host_bytes: The most of its host's memory that a device uses at once.
         transfer_seconds: Copies to and from that memory.
         exposed_transfer_seconds: The part of those that compute waits for.
+        bubble_seconds: The part of the step that a pipeline's stage spends with no microbatch. It
+            runs its layers then too, so the other figures include that time.
     """
 
     compute_seconds: float
@@ -52,6 +54,7 @@ class Cost:
     host_bytes: int = 0
     transfer_seconds: float = 0.0
     exposed_transfer_seconds: float = 0.0
+    bubble_seconds: float = 0.0
 
     @property
     def exposed_seconds(self) -> float:
@@ -113,6 +116,7 @@ def estimate(
         int(memory_profile(program, on_host=True).max()),
         tally.transfer_seconds,
         tally.waited_seconds,
+        tally.bubble_seconds,
     )
     return cost, tally.collectives
 
@@ -141,7 +145,8 @@ class _Tally:
     def __init__(self, network: Network, replayer: Replayer) -> None:
         self.network, self.replayer = network, replayer
         self.compute_seconds = self.flops = self.model_flops = 0.0
-        self.transfer_seconds = self.waited_seconds = 0.0
+        self.transfer_seconds = self.waited_seconds = self.bubble_seconds = 0.0
+        self._useful_share = 1.0
         self.collectives: list[Collective] = []
 
     def block(self, block: Block, parts: Sequence[Part], outer_runs: int) -> None:
@@ -166,7 +171,7 @@ class _Tally:
                 if item.rule.flops:
                     self.flops += item.device_flops(self.network.mesh.shape)
                 if not item.op.is_repeat:
-                    share = item.op.annotations.mfu_share
+                    share = item.op.annotations.mfu_share * self._useful_share
                     self.model_flops += count * item.rule.useful_flops * share
                 if item.strategy.collectives:
                     hidden = runs * task.link_seconds - exposed[item]
@@ -180,6 +185,18 @@ class _Tally:
                 self.collectives += _of_move(item, self.network, runs, seconds, hidden)
 
     def _control(self, nested: Nested) -> None:
+        if not (table := nested.control.timetable):
+            self._bodies(nested)
+            return
+        seconds, known = self.compute_seconds + self.waited_seconds, len(self.collectives)
+        self._useful_share = (1 - table.bubble) * table.layers / table.places
+        self._bodies(nested)
+        self._useful_share = 1.0
+        seconds = self.compute_seconds + self.waited_seconds - seconds
+        seconds += sum(x.seconds - x.hidden_seconds for x in self.collectives[known:] if x.charged)
+        self.bubble_seconds += table.bubble * seconds
+
+    def _bodies(self, nested: Nested) -> None:
         parts, runs = self.replayer.parts(nested), nested.control.region.count
         for body in nested.bodies:
             if any(part.block is body for part in parts):

@@ -20,6 +20,7 @@ from torusplan.planner.rules import (
     reductions,
     selections,
     shapes,
+    stage_rows,
     wrapped,
 )
 from torusplan.planner.rules.rule import Rule, RuleMaker
@@ -40,6 +41,7 @@ _FAMILIES = (
     reductions,
     selections,
     shapes,
+    stage_rows,
     wrapped,
 )
 RULES: dict[str | type[Op], RuleMaker] = {

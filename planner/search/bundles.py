@@ -30,6 +30,7 @@ def _keeps(axes: Axes, bundle: Axes) -> bool:
 
 
 def _written_axes(graph: Graph) -> Iterator[Axes]:
+    yield from [(graph.stages.axis,)] if graph.stages else ()
     for pin in graph.pins.values():
         yield from filter(None, pin.dims)
     for op in graph.ops:

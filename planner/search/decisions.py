@@ -13,7 +13,8 @@ import numpy as np
 
 from torusplan.planner.analysis.analyser import Analysis
 from torusplan.planner.base.layout import Bundles, Layout, Shape
-from torusplan.planner.ir.operations import Op, Pin, Port, ShardMap, Use, is_regenerated
+from torusplan.planner.ir.graph import Graph
+from torusplan.planner.ir.operations import Enter, Leave, Op, Pin, Port, ShardMap, Use, is_regenerated
 from torusplan.planner.program.strategies import Strategies, Strategy, from_factors, of_boundary
 from torusplan.planner.program.twins import residuals_of, shared_split, whole_split
 from torusplan.planner.rules.rule import Rule, Work
@@ -82,6 +83,7 @@ def find_decisions(
         else:
             pinned = [pin._replace(origin="") for pin in analysis.graph.pins_on(op)]
             leaders[op], options[op] = op.port or op, _allowed(strategies, tuple(pinned))
+            options[op] = _in_stages(options[op], *_by_stage(op, analysis.graph))
     return Decisions(leaders, options)
 
 
@@ -108,7 +110,10 @@ def _split_alike(
         [own.get(split, own.get(shared_split(split, residuals), -1)) for own in numbers]
         for split in numbers[0]
     ]
-    picks = zip(*(row for row in rows if -1 not in row), strict=True)
+    rows = [row for row in rows if -1 not in row]
+    firsts = _shared(every[0], tuple(row[0] for row in rows))
+    allowed = set(_in_stages(firsts, *_by_stage(twins[0], analysis.graph)).picks)
+    picks = zip(*(row for row in rows if row[0] in allowed), strict=True)
     return dict(zip(twins, map(_shared, every, picks), strict=True))
 
 
@@ -138,6 +143,32 @@ def _allowed(strategies: Strategies, pins: Sequence[Pin]) -> Options:
         return all(pin.allows(layouts[0].dims) for pin in pins)
 
     return Options(strategies, tuple(i for i, s in enumerate(strategies.all) if agrees(s)))
+
+
+def _by_stage(op: Op, graph: Graph) -> tuple[tuple[tuple[int, int], ...], int]:
+    """The position and dimension of each of an op's tensors that is by stage, and their axis."""
+    if not (graph.staging and graph.stages):
+        return (), 0
+    staged, axis = graph.staging.values, graph.stages.axis
+    if op.port:
+        inner = (x.tensor for x in (*op.port.arguments, *op.port.results))
+        is_staged = op.region.control is not None or isinstance(op, Enter | Leave)
+        is_staged = is_staged and not staged.isdisjoint(inner)
+        return ((0, len(op.tensor.shape) - len(op.port.shape)),) * is_staged, axis
+    tensors = enumerate((*op.operands, *op.results))
+    return tuple((position, 0) for position, x in tensors if x in staged), axis
+
+
+@functools.lru_cache(maxsize=4096)
+def _in_stages(options: Options, dims: Sequence[tuple[int, int]], axis: int) -> Options:
+    """Those that give each stage its own part. An op that has none runs as it can."""
+
+    def agrees(strategy: Strategy) -> bool:
+        layouts = (*strategy.operands, *strategy.results)
+        return all(layouts[position].dims[dim] == (axis,) for position, dim in dims)
+
+    picks = tuple(i for i in options.picks if agrees(options.strategies.all[i])) if dims else ()
+    return _shared(options.strategies, picks) if picks else options
 
 
 @functools.lru_cache(maxsize=4096)

@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 from torusplan.planner.analysis.analyser import analyse
 from torusplan.planner.hardware.compiler import habits_of
-from torusplan.planner.keeping.rewrite import rewritten
 from torusplan.planner.keeping.schedule import Schedule
 from torusplan.planner.search.least_memory import LeastMemory
-from torusplan.planner.search.menu import Menu, joined
+from torusplan.planner.search.menu import Menu, joined, under
 from torusplan.planner.search.roofline import Roofline
 from torusplan.planner.solver import solve
 
@@ -47,7 +46,7 @@ def guess(menu: Menu, limit_bytes: float, in_parts: bool = False) -> Guess:
     """The fastest schedule within a limit, or else the leanest. Scans may be `in_parts`."""
     offer, machine = menu.even_offer, menu.machine
     offer = offer if in_parts else offer.uniform()
-    memories = (LeastMemory(menu.analysis, on_host) for on_host in (False, True))
+    memories = (LeastMemory(menu.running, on_host) for on_host in (False, True))
     profiles = [memory.even_profile(machine.num_devices) for memory in memories]
     if not menu:
         return Guess(Schedule(), 0.0, int(profiles[0].max()))
@@ -59,9 +58,9 @@ def guess(menu: Menu, limit_bytes: float, in_parts: bool = False) -> Guess:
 
 def leanest_bytes(menu: Menu) -> int:
     """The peak under the leanest schedule, with what its recomputations hold while they run."""
-    analyses = [menu.analysis]
+    analyses = [menu.running]
     if any(schedule := guess(menu, 0).schedule):
-        analyses.append(analyse(rewritten(menu.graph, schedule), habits_of(menu.machine)))
+        analyses.append(analyse(under(menu.graph, schedule), habits_of(menu.machine)))
     return min(int(LeastMemory(x).even_profile(menu.machine.num_devices).max()) for x in analyses)
 
 

@@ -21,9 +21,12 @@ from torusplan.planner.hardware.compiler import habits_of
 from torusplan.planner.hardware.machine import Machine
 from torusplan.planner.ir.graph import Graph
 from torusplan.planner.ir.operations import Op, values_made
+from torusplan.planner.keeping.rewrite import rewritten
 from torusplan.planner.keeping.schedule import STRAIGHT, Policy, Schedule
 from torusplan.planner.keeping.stretches import Stretch, find_stretches
 from torusplan.planner.keeping.unrepeat import unrepeated
+from torusplan.planner.pipelining.holding import in_pipeline
+from torusplan.planner.pipelining.staging import staged
 from torusplan.planner.program.planned import Planned
 from torusplan.planner.search.options import Option, StretchOptions, leaf_options
 from torusplan.planner.search.rates import Rates
@@ -143,7 +146,16 @@ def joined(options: Iterable[Option]) -> Schedule:
 
 def base_graph(graph: Graph, freedom: Freedom) -> Graph:
     """The form of a program that schedules refer to."""
+    if graph.staging:
+        own = graph.staging.unstaged
+        pins = {own.leaves[x]: graph.pins[op] for x, op in graph.leaves.items() if op in graph.pins}
+        graph = own.with_leaf_pins(pins)
     return unrepeated(graph) if freedom.recompute else graph
+
+
+def under(base: Graph, schedule: Schedule) -> Graph:
+    """The graph that runs, for a schedule that refers to `base`."""
+    return staged(rewritten(base, schedule))
 
 
 class Menu:
@@ -154,16 +166,23 @@ class Menu:
         self.graph, self.freedom = base_graph(graph, freedom), freedom
         self.analysis = analyse(self.graph, habits_of(machine))
         self.machine, self._overlap = machine, overlap
-        self._stretches = find_stretches(self.graph) if any(freedom) else []
+        self._stretches = in_pipeline(find_stretches(self.graph) if any(freedom) else [], self.graph)
         self._groups = _leaf_groups(self.analysis) if freedom.offload else []
 
     def __bool__(self) -> bool:
         return bool(self._stretches or self._groups)
 
     @cached_property
+    def running(self) -> Analysis:
+        """That of the graph as it would run with no schedule."""
+        if self.graph.stages is None:
+            return self.analysis
+        return analyse(under(self.graph, Schedule()), habits_of(self.machine))
+
+    @cached_property
     def even_offer(self) -> Offer:
         """For the graph itself, split evenly."""
-        return self.offer(Schedule(), None, self.analysis)
+        return self.offer(Schedule(), None, self.running)
 
     def offer(self, schedule: Schedule, plan: Planned | None, analysis: Analysis) -> Offer:
         """For a schedule's plan, and the analysis of that plan's graph."""
@@ -172,7 +191,7 @@ class Menu:
             rates.learn(plan, analysis)
         times: dict[int, list[int]] = defaultdict(list)
         for op, time in order.times.items():
-            origin = op.origin if plan else op.id
+            origin = op.id if analysis is self.analysis else op.origin
             if origin >= 0 and op.is_repeat == self.graph.ops[origin].is_repeat:
                 times[origin].append(time)
         length = max(order.times.values(), default=0) + 2

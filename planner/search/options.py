@@ -58,6 +58,8 @@ class StretchOptions:
         self._loop = item_number(stretch.pair.forward) if stretch.pair else STRAIGHT
         self._numbers = {item: item_number(item) for item in stretch.repeatable}
         self._runs = next(iter(stretch.needed)).producer.region.count
+        if table := stretch.timetable:
+            self._runs = table.ticks * table.places
         seconds = list(map(rates.seconds, stretch.items))
         self._made_at = dict(zip(stretch.items, itertools.accumulate(seconds), strict=True))
         self._forward_seconds = sum(seconds)
@@ -84,6 +86,8 @@ class StretchOptions:
 
     def uniform(self, recompute: bool, offload: bool) -> list[Option]:
         """Those that treat every trip alike, less any that another beats."""
+        table = self._stretch.timetable
+        offload = offload and not (table and table.stages.alternates)
         cuts = self._cutter.best_cuts() if recompute else [self._unstored]
         options = [self._option(cut, ()) for cut in cuts * recompute]
         if not (recompute and self._stretch.pair):
@@ -104,7 +108,7 @@ class StretchOptions:
         trips = self._stretch.trips
         figures = np.array([x[1:] for x in options])
         lean, rich = np.nonzero(figures[:, None, 1] < figures[:, 1])
-        if trips < 4 or not len(lean):
+        if trips < 4 or not len(lean) or self._stretch.timetable:
             return []
         counts = np.unique(np.linspace(2, trips - 2, min(trips - 3, 128)).round())
         share = counts[:, None, None] / trips
@@ -140,12 +144,16 @@ class StretchOptions:
             cut.seconds - self._base_seconds + self._transfer_seconds(cut, hosted)
         )
         kept_bytes = max(0.0, cut.nbytes - host_bytes)
-        coming_bytes = host_bytes if self._stretch.pair else 0.0  # For the next trip.
         # One trip of the backward pass has all its values on the device, wherever they come from.
-        device_bytes = (
-            trips * kept_bytes + coming_bytes + max(0.0, self._whole_bytes - kept_bytes)
-        ) * self._rates.heap_share
-        return Option(Schedule((policy,)), seconds, device_bytes, trips * host_bytes)
+        working_bytes = max(0.0, self._whole_bytes - kept_bytes)
+        held = waiting = trips * self._stretch.copies
+        coming = int(bool(self._stretch.pair))  # The next trip's.
+        if table := self._stretch.timetable:  # Each stage works, and whole ticks come and go.
+            held, waiting = table.slots * table.places, table.ticks * table.places
+            coming, working_bytes = 2 * table.places, table.stages.size * working_bytes
+        device_bytes = held * kept_bytes + coming * host_bytes + working_bytes
+        device_bytes *= self._rates.heap_share
+        return Option(Schedule((policy,)), seconds, device_bytes, waiting * host_bytes)
 
     def _movable(self, cut: Cut) -> list[Value]:
         return [
@@ -168,6 +176,8 @@ class StretchOptions:
         stretch, whole = self._stretch, self._forward_seconds * self._overlap
         if not (stretch.pair and self._overlap):
             return dict.fromkeys(cut.kept, (whole, 2 * whole))
+        if stretch.timetable:
+            return dict.fromkeys(cut.kept, (0.0, 2 * whole))
         return {x: (whole - self._made_at.get(maker_of(x), 0.0), 2 * whole) for x in cut.kept}
 
     def _transfer_seconds(self, cut: Cut, hosted: Sequence[Value]) -> float:

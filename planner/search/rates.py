@@ -28,7 +28,8 @@ class Rates:
 
     def learn(self, plan: Planned, analysis: Analysis) -> None:
         """Take the figures of a plan for a rewritten form of the graph, which has this analysis."""
-        self._seconds = {x.op.origin: x.seconds for x in plan.program.computes()}
+        computes = plan.program.computes()
+        self._seconds = {x.op.origin: x.seconds / _stages_in(x.op, plan) for x in computes}
         for buffer in plan.program.buffers:
             axes, origin = buffer.layout.split_axes, buffer.value.producer.origin
             if buffer.value.size == max(x.size for x in buffer.value.producer.results):
@@ -62,13 +63,20 @@ class Rates:
         return sending + (self._seconds.get(op.id) or self._roofline.even_seconds(op))
 
 
+def _stages_in(op: Op, plan: Planned) -> int:
+    """For how many runs of its origin one run of an op stands."""
+    staging = plan.graph.staging
+    is_staged = staging is not None and not staging.values.isdisjoint(op.results)
+    return staging.timetable.stages.size if staging and is_staged else 1
+
+
 def _sending_seconds(plan: Planned, shared: set[Value]) -> dict[int, float]:
     """By origin. What is `shared` with the backward pass, as a weight's gather is, is left out."""
     by_op: dict[Op, float] = defaultdict(float)
     for each in plan.collectives:
         op = plan.graph.ops[each.op]
         if not op.port and shared.isdisjoint(op.results):
-            by_op[op] += each.seconds / max(1, op.region.count)
+            by_op[op] += each.seconds / max(1, op.region.count) / _stages_in(op, plan)
     found: dict[int, float] = {}
     for op, seconds in by_op.items():
         found[op.origin] = max(found.get(op.origin, 0.0), seconds)

@@ -15,7 +15,6 @@ import numpy as np
 from torusplan.planner.analysis.analyser import analyse
 from torusplan.planner.hardware.compiler import habits_of, heap_share
 from torusplan.planner.ir.operations import Op
-from torusplan.planner.keeping.rewrite import rewritten
 from torusplan.planner.keeping.schedule import Schedule
 from torusplan.planner.program.estimate import memory_profile
 from torusplan.planner.program.strategies import Strategy
@@ -25,7 +24,7 @@ from torusplan.planner.search.choose import Solved, Terms, search
 from torusplan.planner.search.decisions import Options
 from torusplan.planner.search.headroom import HIDDEN_TRANSFER_PRICE, headroom_of, wary_seconds
 from torusplan.planner.search.least_memory import LeastMemory
-from torusplan.planner.search.menu import Menu, Offer, joined
+from torusplan.planner.search.menu import Menu, Offer, joined, under
 from torusplan.planner.search.pricing import price_space
 from torusplan.planner.search.space import Space, make_space
 from torusplan.planner.solver import GaveUpError, NoSolutionError, solve
@@ -178,7 +177,7 @@ def _is_decisive(op: Op, space: Space) -> bool:
 def _followed(menu: Menu, proposal: _Proposal, like: Solved, terms: Terms) -> Solved:
     """A schedule's best plan that has the proposed strategies, on the mesh of another."""
     schedule, strategies = proposal[:2]
-    analysis = analyse(rewritten(menu.graph, schedule), habits_of(menu.machine))
+    analysis = analyse(under(menu.graph, schedule), habits_of(menu.machine))
     space = make_space(analysis, like.network)
     prices, masks = price_space(space), dict[int, np.ndarray]()
     matching = functools.cache(_matching)
