@@ -10,10 +10,11 @@ link rates and batches. The exit status is 1 if a target is missed.
 
 import argparse
 import dataclasses
+import itertools
 import sys
 from typing import Any, NamedTuple
 
-from pipelines_by_hand import gpipe
+from pipelines_by_hand import POLICIES, gpipe
 from speedup import MOST_SLOWER, Bench, calibrated, launch, parsed, require_equal
 
 import torusplan as tp
@@ -23,6 +24,7 @@ from torusplan.runtime.devices import bind
 MOST_OF_UNPIPELINED = 0.6
 MOST_OF_GPIPE = 1.0
 LEAST_ROUNDS = 3
+COUNTS_BY_HAND = 3  # The largest counts of microbatches, whose bubbles are the smallest.
 RACE = {"rates": ["200mbit"], "batches": [16], "rounds": 15}
 SWEEP = {"rates": ["100mbit", "500mbit", "2gbit", "10gbit"], "batches": [2, 8, 32], "rounds": 7}
 # The learning rate is TINY's, which is large enough that a wrong gradient shows in the next loss.
@@ -54,6 +56,7 @@ def main():
     parser.add_argument("--rates", nargs="+", help="as tc writes them")
     parser.add_argument("--batches", nargs="+", type=int, help=f"of {DEEP.length} tokens a row")
     parser.add_argument("--rounds", type=int, help="timed steps of each close rival")
+    parser.add_argument("--checkpoint", action="store_true", help="make the plans recompute layers")
     parser.add_argument("--verbose", action="store_true", help="print each plan's report")
     parser.set_defaults(**SWEEP if parser.parse_known_args()[0].sweep else RACE)
     options = parsed(parser)
@@ -64,7 +67,8 @@ def main():
 
 def work(options):
     bench = Pipelines(*calibrated(options, 0.03), options)
-    configs = [dataclasses.replace(DEEP, batch_size=size) for size in options.batches]
+    model = dataclasses.replace(DEEP, checkpoint=options.checkpoint)
+    configs = [dataclasses.replace(model, batch_size=size) for size in options.batches]
     if options.sweep:
         print(
             "\n| Batch (ms a step) | Choice | No pipeline | Predicted | Best pipeline | Measured "
@@ -80,9 +84,8 @@ class Pipelines(Bench):
 
     def planned(self, config, pipeline):
         step, shapes = transformer.train_step(config), transformer.shapes(config)
-        plan = tp.plan_sharding(
-            step, *shapes, mesh=self.mesh, donate_argnums=0, overlap=False, pipeline=pipeline
-        )
+        options = {"donate_argnums": 0, "overlap": False, "recompute": not config.checkpoint}
+        plan = tp.plan_sharding(step, *shapes, mesh=self.mesh, pipeline=pipeline, **options)
         if self.options.verbose:
             print(plan.report(), flush=True)
         return plan
@@ -98,12 +101,13 @@ class Pipelines(Bench):
 
     def against_rivals(self, config):
         rows = config.batch_size
-        counts = [x for x in range(2, rows + 1) if rows % x == 0]
+        counts = [x for x in range(2, rows + 1) if rows % x == 0][-COUNTS_BY_HAND:]
+        forms = list(itertools.product(counts, POLICIES))
         plans = [self.planned(config, pipeline) for pipeline in (True, False)]
-        seconds = self.timed(config, plans, [gpipe(config, bind(self.mesh), x) for x in counts])
+        seconds = self.timed(config, plans, [gpipe(config, bind(self.mesh), *x) for x in forms])
         names = [f"Plan: {described(plans[0])}", "Plan with pipeline=False"]
-        names += [f"Hand-written GPipe, {x} microbatches" for x in counts]
-        predicted = [ms(plan.cost.step_seconds) for plan in plans] + [""] * len(counts)
+        names += [f"Hand-written GPipe, {x} microbatches, {policy}" for x, policy in forms]
+        predicted = [ms(plan.cost.step_seconds) for plan in plans] + [""] * len(forms)
         print(f"\n| Batch of {rows} (ms a step) | Measured | Predicted |\n|---|---|---|")
         for cells in zip(names, map(ms, seconds), predicted, strict=True):
             print(f"| {' | '.join(cells)} |")

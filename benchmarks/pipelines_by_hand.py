@@ -1,5 +1,7 @@
 """GPipe as one would write it by hand, for the training step of `torusplan.models.transformer`."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -8,8 +10,14 @@ from jax.sharding import PartitionSpec as P
 
 from torusplan.models import _decoder, _optimizers, transformer
 
+# On a CPU, stacking a value for the backward pass can take longer than making it again.
+POLICIES = {
+    "keeps all": jax.checkpoint_policies.everything_saveable,
+    "keeps products": jax.checkpoint_policies.dots_saveable,
+}
 
-def gpipe(config, mesh, microbatches):
+
+def gpipe(config, mesh, microbatches, policy):
     """A step that donates its state, and the shardings of that state and of the batch.
 
     Each device of a mesh of one axis holds a run of the scanned layers, and their Adam moments.
@@ -19,6 +27,7 @@ def gpipe(config, mesh, microbatches):
     (axis,), stages = mesh.axis_names, mesh.size
     onwards = [(i, i + 1) for i in range(stages - 1)]
 
+    @functools.partial(jax.checkpoint, policy=POLICIES[policy], prevent_cse=False)
     def layer(x, weights):
         return _decoder._layer(x, weights, None, config, config.kinds[0])[0], None
 
