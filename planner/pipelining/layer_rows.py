@@ -1,18 +1,18 @@
 """Stacks the layers' values and takes stacks apart, unless the program has done so already."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal as JaxLiteral
+from jax.extend.core import Var
 
 from torusplan.planner.frontend.builder import Builder
 from torusplan.planner.ir.annotations import Annotations
-from torusplan.planner.ir.operations import Item, Literal, Op, Operand, Region, Value
+from torusplan.planner.ir.operations import Item, Literal, Op, Operand, Region, Value, values_read
 from torusplan.planner.pipelining.obstacle import ObstacleError
 
 Column = tuple[Operand, ...]
@@ -73,10 +73,7 @@ class Rows:
         self._builder.annotations = Annotations(is_backward=is_backward)
         known = dict(zip(jaxpr.invars, operands, strict=True))
         for eqn in jaxpr.eqns:
-            read = [
-                Literal(x.val, x.aval.dtype) if isinstance(x, JaxLiteral) else known[x]  # type: ignore[attr-defined]
-                for x in eqn.invars
-            ]
+            read = [known[x] if isinstance(x, Var) else _literal(x) for x in eqn.invars]
             made = self._builder.equation(eqn, read, self._source)
             known.update(zip(eqn.outvars, map(self._placed, made), strict=True))
         return [known[x] for x in jaxpr.outvars]
@@ -90,6 +87,10 @@ class Rows:
 def _traced(function: Callable[..., Any], settings: Any, types: Any) -> Any:
     arguments = [jax.ShapeDtypeStruct(*x) for x in types]
     return jax.make_jaxpr(functools.partial(function, *settings))(*arguments).jaxpr
+
+
+def _literal(atom: Any) -> Literal:
+    return Literal(atom.val, atom.aval.dtype)
 
 
 def _stack(*rows: Any) -> list[Any]:
@@ -117,16 +118,16 @@ def whole_of(column: Column) -> tuple[Value, int] | None:
     return None
 
 
-def _taken_row(row: Operand) -> tuple[Operand, int] | None:
+def _taken_row(row: Operand) -> tuple[Value, int] | None:
     if not isinstance(row, Value):
         return None
     op = row.producer
     if op.name == "unstack" and op.params["axis"] == 0:
-        return op.operands[0], op.results.index(row)
+        return values_read(op)[0], op.results.index(row)
     if op.name == "squeeze" and isinstance(cut := op.operands[0], Value):
         op = cut.producer
         if op.name == "slice" and cut.shape == (1, *row.shape) == (1, *op.operands[0].shape[1:]):
-            return op.operands[0], int(op.params["start_indices"][0])
+            return values_read(op)[0], int(op.params["start_indices"][0])
     return None
 
 
@@ -147,7 +148,7 @@ def placed_row(op: Op) -> tuple[Operand, int] | None:
 
 
 def rejoined(
-    items: Sequence[Item], places: "dict[Operand, tuple[Column, int]]"
+    items: Sequence[Item], places: Mapping[Operand, tuple[Column, int]]
 ) -> Iterator[tuple[Value, Column, int]]:
     """Each array that is a column's rows among zeros, with the number of the first of those.
 

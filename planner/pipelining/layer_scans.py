@@ -1,6 +1,7 @@
 """Builds the scan that does what some alike layers do, and so proves that they are alike."""
 
 from collections.abc import Container, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -71,6 +72,7 @@ class LayerScan:
         for items in alike:
             self._copy(items, 0)
 
+    @cached_property
     def owners(self) -> dict[Operand, int]:
         """The layer of each value that only one of them reads or makes."""
         own = (x for x in self.inner if x not in self.carries and x not in self.carried)
@@ -144,6 +146,8 @@ class LayerScan:
                 return passed_in(self.control, Role.SLICE, forward.stack(column))
             self._copy(makers, depth + 1)
             return self.inner[column]
+        if forward and column not in forward.inner and column[1] in forward.owners:
+            raise ObstacleError(TANGLED)  # The two passes are cut into layers at other places.
         return passed_in(self.control, Role.SLICE, self._rows.stack(column))
 
     def _carry(self, column: Column) -> Value:

@@ -3,6 +3,11 @@
 from collections.abc import Hashable
 from typing import Any
 
+import jax
+
+from torusplan.planner.frontend.meaning import meaning
+from torusplan.planner.ir.jaxprs import contains
+from torusplan.planner.ir.kernel import kernel_p
 from torusplan.planner.ir.listing import as_text
 from torusplan.planner.ir.operations import (
     Constant,
@@ -14,6 +19,9 @@ from torusplan.planner.ir.operations import (
     ShardMap,
     Value,
 )
+from torusplan.planner.rules.opaque import CALLBACKS
+
+_MADE_PER_CALL = ("pallas_call", kernel_p.name)  # Their parameters are equal only to themselves.
 
 
 class Likeness:
@@ -48,8 +56,7 @@ class Likeness:
 
 
 def _of_op(op: Op) -> Hashable:
-    # Each Pallas call is traced anew, and jaxprs are equal only to themselves.
-    if op.signature is not None and op.name != "pallas_call":
+    if op.signature is not None and op.name not in _MADE_PER_CALL:
         return op.signature, op.annotations.compute_type
     types = tuple((x.shape, x.dtype) for x in (*op.operands, *op.results))
     return op.name, types, _settings(op)
@@ -66,6 +73,11 @@ def _settings(op: Op) -> Hashable:
         return op.waits
     if isinstance(op, Constant) or op.name == "pallas_call":
         return as_text(op.params)
+    if kernel := op.params.get("kernel"):
+        types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in op.operands]
+        jaxpr = jax.make_jaxpr(kernel.function)(*types)
+        if not contains(jaxpr, lambda eqn: eqn.primitive.name in CALLBACKS):
+            return as_text(kernel), meaning(jaxpr, [x.dtype for x in types])
     return tuple((name, _hashable(x)) for name, x in op.params.items())
 
 

@@ -19,7 +19,7 @@ from torusplan.planner.pipelining.likeness import Likeness
 _ANCHORS = 16  # Products from which a period is looked for.
 _REACH = 48  # How many alike products one layer may have.
 _PERIODS = 4  # The smallest may not be a layer: its wiring or its gradient may repeat less often.
-_PHASES = 4
+_PHASES = 8  # The narrowest cut may lie inside a checkpoint.
 
 
 class Run(NamedTuple):
@@ -50,7 +50,7 @@ class Chain:
 
     def __init__(self, items: Sequence[Item], likeness: Likeness) -> None:
         self.items = items
-        self.readers: dict[Operand, list[int]] = {}
+        self.readers: dict[Value, list[int]] = {}
         for position, item in enumerate(items):
             for value in _sources(item):
                 self.readers.setdefault(value, []).append(position)
@@ -83,7 +83,7 @@ class Chain:
         """
         reads: dict[int, list[int]] = {}
         for value, layer in owners.items():
-            if value in self.readers:
+            if isinstance(value, Value) and value in self.readers:
                 reads.setdefault(layer, []).extend(self.readers[value])
         if len(reads) < 2:
             return None
@@ -126,15 +126,16 @@ class Chain:
         return start, int(breaks[after]) + period if after < len(breaks) else len(self.items)
 
     def _crossing_bytes(self, period: int) -> np.ndarray:
-        """For a cut before each position, what one layer would hand to the next."""
+        """For a cut before each position, what two layers would share, weights included."""
         if period not in self._crossings:
             changes = [0] * (len(self.items) + 2)
-            for position, item in enumerate(self.items):
-                for value in values_made(item):
-                    near = [x for x in self.readers.get(value, ()) if x <= position + period]
-                    if near:
-                        changes[position + 1] += (nbytes := value.nbytes)
-                        changes[near[-1] + 1] -= nbytes
+            made = {x: i for i, item in enumerate(self.items) for x in values_made(item)}
+            for value, readers in self.readers.items():
+                first = made.get(value, readers[0])
+                near = [x for x in readers if x <= first + period]
+                if near and (value in made or readers[-1] - first < period):
+                    changes[first + 1] += (nbytes := value.nbytes)
+                    changes[near[-1] + 1] -= nbytes
             self._crossings[period] = np.cumsum(changes, dtype=float)
         return self._crossings[period]
 

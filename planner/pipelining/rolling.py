@@ -71,7 +71,7 @@ class _Roller:
         if not any(map(is_heavy_item, following(forward.control.bodies[0].items, carries))):
             raise ObstacleError(_NO_LAYERS)
         inputs = {x: i for column in forward.carried for i, x in enumerate(column)}
-        found = self._backward.mirrored(forward.owners(), run.layers)
+        found = self._backward.mirrored(forward.owners, run.layers)
         found = found or self._backward.mirrored(inputs, run.layers)
         if found is None:
             _install(self._body, [forward], rows)
@@ -141,7 +141,7 @@ def _outside(scan: LayerScan, value: Value, rows: Rows) -> dict[Value, Value]:
         found = dict(zip(column, rows.apart(scan.stack(column), is_backward), strict=True))
     if column in scan.carries:
         found[column[final]] = scan.last(column)
-    return found
+    return {old: new for old, new in found.items() if isinstance(old, Value)}
 
 
 def _in_order(items: Sequence[Item], replaced: Mapping[Value, Value]) -> list[Item]:

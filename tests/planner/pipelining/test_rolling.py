@@ -15,7 +15,7 @@ from planner.keeping.programs import random_layer, random_schedule
 import torusplan as tp
 from support import distinct, slow_mesh
 from torusplan.front_ends import load_source
-from torusplan.models import transformer
+from torusplan.models import _fused, transformer
 from torusplan.planner.analysis.analyser import analyse
 from torusplan.planner.ir.listing import list_program
 from torusplan.planner.ir.operations import Control, Role
@@ -62,6 +62,13 @@ def lengths(source):
 def stacked_outside(source):
     items = body_of(source.graph.root).items
     return [x.results[0] for x in items if getattr(x, "name", "") == "stack" and x.origin < 0]
+
+
+def sliced_weights(scan, source):
+    read = {x.enter.tensor for x in scan.ports if x.role is Role.SLICE}
+    return {
+        x for x in stacked_outside(source) if x in read and x.producer.operands[0].producer.port
+    }
 
 
 @functools.cache
@@ -124,12 +131,19 @@ def test_both_scans_slice_one_stack_of_weights():
     step = step_of(stack_of(lambda x, w, _: dense(x, w)))
     source = check(step, scaled(weights(4)), X, layers=4)
     (stack,) = stacked_outside(source)
-    for scan in scans(source):
-        assert stack in [x.enter.tensor for x in scan.ports if x.role is Role.SLICE]
+    assert [sliced_weights(x, source) for x in scans(source)] == [{stack}, {stack}]
 
 
 def test_a_first_layer_with_no_gradient_for_its_input_stays_outside():
     check(step_of(mlp), weights(4), X, layers=3)
+
+
+def test_layers_are_not_cut_between_two_readers_of_a_weight():
+    def loss(params, x):
+        return jnp.mean(functools.reduce(lambda x, w: jnp.sin(dense(x, w) @ w), params, x))
+
+    step = step_of(loss)
+    assert len(stacked_outside(check(step, weights(4), X, layers=3))) == 1
 
 
 def test_without_a_gradient_there_is_one_scan():
@@ -152,6 +166,11 @@ def pinned(x, w, _):
     return lax.with_sharding_constraint(dense(x, w), sharding)
 
 
+def with_kernel(x, w, number):
+    gain = 1 + number % 2
+    return tp.kernel(lambda y: jnp.tanh(y * gain), rule="bw->bw")(x @ w)
+
+
 LAYERS = {
     "alternating": (lambda x, w, i: x + jnp.sin(x @ w) if i % 2 else dense(x, w), 6, 3),
     "after another kind": (lambda x, w, i: dense(x, w) if i else jax.nn.gelu(x @ w), 4, 3),
@@ -162,6 +181,7 @@ LAYERS = {
     "checkpointed dropout": (jax.checkpoint(dropping, static_argnums=2), 3, 3),
     "checkpointed halves": (jax.checkpoint(lambda x, w, _: dense(dense(x, w), w)), 3, 3),
     "constraint": (pinned, 3, 3),
+    "kernels that differ in what they close over": (with_kernel, 4, 2),
 }
 
 
@@ -257,6 +277,8 @@ DECODERS = [
     slow("TINY", 3, {"query_block": 8, "loss_chunks": 2}, 3),
     slow("TINY", 4, {"lora_rank": 2}, 3),
     slow("TINY", 4, {"lora_rank": 2, "checkpoint": True}, 3),
+    slow("TINY", 3, {"attention": _fused.attend}, 3),
+    slow("TINY", 2, {"attention": _fused.attend, "checkpoint": True}, 2),
     slow("TINY_GPT3", 4, {}, 4),
     slow("TINY_MIXTRAL", 2, {"balance_loss": 0.01, "checkpoint": True}, 2),
     slow("TINY_DEEPSEEK", 3, {}, 2),
@@ -266,7 +288,9 @@ DECODERS = [
 @pytest.mark.parametrize(("name", "depth", "options", "layers"), DECODERS)
 def test_decoders(name, depth, options, layers):
     config = decoder(name, depth, **options)
-    check(transformer.train_step(config), *transformer.init(config), layers=layers)
+    source = check(transformer.train_step(config), *transformer.init(config), layers=layers)
+    forward, backward = (sliced_weights(x, source) for x in scans(source))
+    assert backward and backward <= forward
 
 
 @pytest.mark.parametrize("seed", [0, slow(1), slow(2), slow(3)])
@@ -332,4 +356,4 @@ def test_every_layer_of_a_large_model_is_found_quickly(name, depth):
         roll_layers(body)
         seconds = time.process_time() - start
     assert [x.params["length"] for x in body.items if isinstance(x, Control)] == [depth, depth]
-    assert seconds < 10
+    assert seconds < 5
