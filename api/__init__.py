@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from torusplan.planner.hardware.mesh import DeviceMesh as DeviceMesh
     from torusplan.planner.hardware.spec import ShardingSpec as ShardingSpec
     from torusplan.planner.ir.kernel import kernel as kernel
+    from torusplan.planner.pipelining.choices import Pipeline as Pipeline
     from torusplan.planning import plan_sharding as plan_sharding
     from torusplan.runtime.distributed.communicator import Communicator as Communicator
     from torusplan.runtime.topology import compile_only_devices as compile_only_devices
@@ -31,6 +32,7 @@ _HOMES = {
     "DeviceMesh": "planner.hardware.mesh",
     "InfeasibleError": "planner.base.errors",
     "Machine": "planner.hardware.machine",
+    "Pipeline": "planner.pipelining.choices",
     "Plan": "plan",
     "PlanError": "planner.base.errors",
     "ShardingSpec": "planner.hardware.spec",

@@ -20,6 +20,7 @@ from torusplan.planner.hardware.compiler_options import CompilerOptions
 from torusplan.planner.hardware.mesh import DeviceMesh
 from torusplan.planner.hardware.spec import ShardingSpec
 from torusplan.planner.nodes.node import Node
+from torusplan.planner.pipelining.choices import Pipeline
 from torusplan.planner.program.estimate import Cost
 from torusplan.planner.program.fingerprint import plan_fingerprint
 from torusplan.planner.program.planned import Planned, SolverSummary
@@ -97,6 +98,11 @@ class Plan(Exports):
         Work that is replicated or recomputed counts once.
         """
         return figures(self.cost, self._planned).mfu
+
+    @property
+    def pipeline(self) -> Pipeline | None:
+        """The stages that its layers run in, or None if it is not pipelined."""
+        return self._planned.pipeline
 
     @property
     def memory_limit(self) -> int:
@@ -269,7 +275,8 @@ class Plan(Exports):
         """A new plan on the same mesh, with more pins or another memory limit.
 
         A pin replaces any that `pins=` gave the same leaf. The function is not traced again, so
-        the count of microbatches stays. What to recompute and offload is chosen again.
+        the count of microbatches stays, and so does any pipeline. What to recompute and offload is
+        chosen again.
 
         Raises:
             InfeasibleError: No plan was found to fit.

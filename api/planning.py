@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from torusplan.counts import search_counts
 from torusplan.front_ends import load_source
+from torusplan.pipelines import PipelineSearch
 from torusplan.plan import Plan
 from torusplan.planner.base.errors import InvalidTypeError, InvalidValueError
 from torusplan.planner.base.files import FilePath
@@ -21,7 +22,9 @@ from torusplan.planner.frontend.microbatches import Counts
 from torusplan.planner.hardware.machine import Machine, MachineLike, as_machine
 from torusplan.planner.hardware.mesh import DeviceMesh, as_device_mesh
 from torusplan.planner.hardware.network import Network
+from torusplan.planner.pipelining.choices import Pipeline, checked_request
 from torusplan.planner.search.choose import HIDDEN_PRICES, Terms, conclude, fitted
+from torusplan.planner.search.stage_meshes import has_islands
 from torusplan.progress import progress_bar
 from torusplan.remedies import Job, advising
 from torusplan.restating import search_forms
@@ -45,6 +48,7 @@ def plan_sharding(
     constraints: str = "keep",
     recompute: bool = False,
     offload: bool = False,
+    pipeline: bool | Pipeline | None = None,
     names: Any = None,
     state_argnums: int | Sequence[int] | None = None,
     donate_argnums: int | Sequence[int] = (),
@@ -78,6 +82,8 @@ def plan_sharding(
         recompute: Whether the planner chooses which values the backward pass computes again, in
             place of the program's own `jax.checkpoint`s.
         offload: Whether it may put such values, and arguments other than the batch, in host memory.
+        pipeline: Whether it may run the layers inside `microbatched` in stages. By default it may
+            on a machine of several slices or nodes. A `Pipeline` demands one, and fixes any of it.
         names: Names for parts of the arguments, each in place of the last key of its path: a dict
             such as `{"state/0": [v.path for v in variables]}`, or a tuple like the arguments.
         state_argnums: Arguments that come back, the i-th as result i, in the layout they went in
@@ -110,11 +116,15 @@ def plan_sharding(
     asked = {name: x for name, x in locals().items() if name not in _NOT_FOR_OTHER_PLANS}
     _check_options(while_trips, constraints, overlap=overlap, recompute=recompute, offload=offload)
     tokens = None if tokens is None else checked_count(tokens, "tokens")
+    pipeline = checked_request(pipeline)
     deadline = None if time_limit is None else _deadline(time_limit)
     chooses_mesh = isinstance(mesh, Machine | str | os.PathLike)
     mesh, machine_note = _resolve_mesh(mesh, machine, bool(pins), comm)
     usable_bytes = Network(mesh, cost_model).machine.device_usable_bytes
     limit_bytes = usable_bytes if memory_limit is None else parse_bytes(memory_limit)
+
+    if pipeline is None:
+        pipeline = has_islands(mesh.priced_machine)
 
     argnums = (state_argnums, donate_argnums, static_argnums, static_argnames)
     call = Call(args, kwargs, *argnums, constraints=constraints, tokens=tokens, names=names)
@@ -153,7 +163,12 @@ def plan_sharding(
             terms = Terms(limit_bytes, prices, deadline, on_progress, time_limit)
             whole = functools.partial(with_any_counts, terms)
             on_its_mesh = functools.partial(search, terms, keeps_mesh=True)
-            read, best = search_forms(source, whole, on_its_mesh, terms)
+            plain = functools.partial(search_forms, source, whole, on_its_mesh, terms)
+            wanted = pipeline if isinstance(pipeline, Pipeline) else None
+            ways = PipelineSearch(
+                source, wanted, load, on_its_mesh, chooses_mesh, cost_model, terms
+            )
+            read, best = plain() if pipeline is False else ways.search(plain)
             return Plan(read, conclude(best, terms), premises)
 
     options = {
@@ -162,6 +177,7 @@ def plan_sharding(
         "cost_model": cost_model,
         "overlap": overlap,
         "time_limit": time_limit,
+        **({"pipeline": pipeline} if pipeline else {}),
     }
     return solve_once(Request(source, source.mesh, options, load), solve, cache_dir, comm)
 

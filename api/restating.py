@@ -35,22 +35,23 @@ def search_forms(
     try:
         best = earliest = search(first)
     except InfeasibleError as error:
-        form = padding_to_fit(first.graph, first.mesh.shape, terms.limit_bytes)
+        form = padding_to_fit(first.graph.unstaged, first.mesh.shape, terms.limit_bytes)
         if not any(form):
             raise
         try:
-            return _noted(search(first.in_form(form)), f"{AS_WRITTEN} (no fit)")
+            padded = first.in_form(form._replace(stages=first.form.stages))
+            return _noted(search(padded), f"{AS_WRITTEN} (no fit)")
         except InfeasibleError as again:
             raise _of_both(error, again, form) from None
     tried = {AS_WRITTEN: format_seconds(earliest[1].cost.step_seconds)}
     for source in _promising(earliest, terms):
-        tried[source.form] = "no fit"
+        tried[form := source.form.unstaged] = "no fit"
         with contextlib.suppress(InfeasibleError):
             found = on_its_mesh(source)
-            tried[source.form] = format_seconds(found[1].cost.step_seconds)
+            tried[form] = format_seconds(found[1].cost.step_seconds)
             if wary_seconds(found[1]) * (1 + NEAR) < wary_seconds(best[1]):
                 best = found
-    del tried[best[0].form]
+    del tried[best[0].form.unstaged]
     planned = with_search_of(earliest[1], best[1], _MESHES_AS_WRITTEN)
     solver = replace(planned.solver, timed_out=planned.solver.timed_out or terms.expired)
     others = "; ".join(f"{form} ({outcome})" for form, outcome in tried.items())
@@ -70,16 +71,17 @@ def _promising(found: Found, terms: Terms) -> Iterator[Source]:
     if terms.expired or not (losses := Losses(planned)).is_notable:
         return
     source, mesh = source.unscheduled(), planned.network.mesh
-    if fused_cuts(source.graph.root):
-        yield (source := source.in_form(Form(unfused=True), mesh))
-    for form in losses.paddings(source.graph, source.form.unfused):
+    stages = source.form.stages
+    if fused_cuts(source.graph.unstaged.root):
+        yield (source := source.in_form(Form(True, (), stages), mesh))
+    for form in losses.paddings(source.graph.unstaged, source.form.unfused):
         if not terms.expired:
-            yield source.in_form(form, mesh)
+            yield source.in_form(form._replace(stages=stages), mesh)
 
 
 def _noted(found: Found, others: str) -> Found:
     source, planned = found
-    how = f"with {source.form}" if any(source.form) else source.form
+    how = f"with {form}" if any(form := source.form.unstaged) else form
     note = f"the bound is for the program {how}; its other forms that were solved: {others}"
     solver = replace(planned.solver, restrictions=(*planned.solver.restrictions, note))
     return source, replace(planned, solver=solver)

@@ -47,8 +47,8 @@ def search_source(source: Source, network: Network, terms: Terms, chooses_mesh: 
         return _search_layouts(source, network, terms, chooses_mesh)
 
     def unscheduled(best: Solved | None) -> Found | None:
-        own_graph = source.graph.staging.unstaged if source.graph.staging else source.graph
-        if menu.graph.dag is own_graph.dag or not _may_win_as_written(source, best, terms):
+        is_as_written = menu.graph.dag is source.graph.unstaged.dag
+        if is_as_written or not _may_win_as_written(source, best, terms):
             return None
         with contextlib.suppress(InfeasibleError):
             read, own = _search_layouts(source, network, terms, chooses_mesh)

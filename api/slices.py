@@ -35,7 +35,8 @@ def rank_slices(
 
     Returns:
         A row per machine with `machine`, `mesh`, the predicted `step_seconds` and `peak_bytes`,
-        `fits` and `plan`. Where no plan was found to fit, `peak_bytes` is the least found.
+        `fits`, `plan` and its `pipeline`. Where no plan was found to fit, `peak_bytes` is the least
+        found.
 
     Example:
         `rank_slices(step, state, batch, chip="tpu-v5p", chips=256, slices=(1, 4))`
@@ -44,20 +45,18 @@ def rank_slices(
         raise InvalidValueError(
             f"rank_slices chooses the machine and the mesh, so it takes no {' or '.join(fixed)}"
         )
-    rows: list[tuple[str, Any, float | None, int, bool, Plan | None]] = []
+    rows: list[tuple[str, Any, float | None, int, bool, Plan | None, Any]] = []
     for machine in _machines(chip, chips, slices):
         try:
             with without_remedies():
                 plan = plan_sharding(program, *args, mesh=machine, **options)
         except InfeasibleError as error:
-            rows.append((machine.name, None, None, error.least_bytes, False, None))
+            rows.append((machine.name, None, None, error.least_bytes, False, None, None))
         else:
-            cost = plan.cost
-            rows.append(
-                (machine.name, plan.mesh.shape, cost.step_seconds, cost.peak_bytes, True, plan)
-            )
+            figures = plan.mesh.shape, plan.cost.step_seconds, plan.cost.peak_bytes
+            rows.append((machine.name, *figures, True, plan, plan.pipeline))
     rows.sort(key=lambda row: (not row[4], row[2] or row[3]))
-    return tables.frame(rows, "machine mesh step_seconds peak_bytes fits plan")
+    return tables.frame(rows, "machine mesh step_seconds peak_bytes fits plan pipeline")
 
 
 def _machines(chip: str, chips: int, slices: object) -> list[Machine]:

@@ -34,6 +34,7 @@ _HEADER = (
     "MFU",
     "exposed",
     "mesh",
+    "pipeline",
 )
 _LEGEND = """\
 All figures are predicted. Memory is the peak per device, of the limit; where none fitted,

@@ -57,6 +57,7 @@ def outcome_on(model: Model, machine: Machine, options: argparse.Namespace) -> O
         "mfu": plan.mfu,
         "exposed_seconds": plan.cost.exposed_seconds,
         "mesh": list(zip(plan.mesh.names, plan.mesh.shape, strict=True)),
+        "pipeline": plan.pipeline and plan.pipeline._asdict(),
         "timed_out": plan.solver.timed_out,
     }
     if serving := serving_of(model, plan, options):
@@ -95,7 +96,13 @@ def cells_of(row: Row) -> dict[str, str]:
         "MFU": share_text(row["mfu"]),
         "exposed": format_seconds(row["exposed_seconds"]),
         "mesh": format_shape(size for _, size in row["mesh"]),
+        "pipeline": _pipeline_text(row["pipeline"]) if row["pipeline"] else "",
     }
+
+
+def _pipeline_text(pipeline: Mapping[str, Any]) -> str:
+    repeats = f", {pipeline['repeats']} repeats" if pipeline["repeats"] > 1 else ""
+    return "{schedule}, {stages} stages, {microbatches} microbatches".format(**pipeline) + repeats
 
 
 def table_of(header: Sequence[str], cells: Sequence[Mapping[str, str]]) -> str:

@@ -33,7 +33,7 @@ from torusplan.reports.wording import duration_text, rate_text
 _VERSION = 1
 _HEADER = (
     *("machine", "chips", "fits", "batch", "memory", "host", "step", "first token"),
-    *("tokens/s/chip", "MFU", "time", "chip-hours", "mesh"),
+    *("tokens/s/chip", "MFU", "time", "chip-hours", "mesh", "pipeline"),
 )
 _LEGEND = """\
 All figures are predicted. Memory is the peak per device, of the limit; where none fitted,

@@ -8,9 +8,9 @@ from torusplan.planner.analysis.roles import batch_leaves, state_by_row
 from torusplan.planner.frontend.form import AS_WRITTEN
 from torusplan.planner.frontend.microbatches import open_calls
 from torusplan.planner.program.planned import Planned
-from torusplan.planner.search.menu import under
 from torusplan.planner.search.choose import HIDDEN_PRICES, Terms
 from torusplan.planner.search.least_memory import LeastMemory
+from torusplan.planner.search.menu import under
 from torusplan.planner.search.rivals import Comparer, Priced
 from torusplan.planner.search.roofline import Roofline
 from torusplan.searching import menu_of

@@ -32,6 +32,11 @@ class Form(NamedTuple):
         stages = Stages.from_data(data["stages"]) if "stages" in data else None
         return cls(bool(data["unfused"]), tuple((a, b) for a, b in pairs if a < b), stages)
 
+    @property
+    def unstaged(self) -> "Form":
+        """The same with no pipeline."""
+        return self._replace(stages=None)
+
     def to_data(self) -> dict[str, Any] | None:
         """What `from_data` reads."""
         data: dict[str, Any] = {"unfused": self.unfused, "lengths": list(map(list, self.lengths))}

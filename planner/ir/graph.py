@@ -18,7 +18,7 @@ class Staging(NamedTuple):
     """What a pipelined graph was made from, and its values whose first dimension is by stage."""
 
     timetable: Timetable
-    unstaged: "Graph"
+    source: "Graph"
     values: frozenset[Value]
 
 
@@ -64,6 +64,11 @@ class Graph:
         """The same ops, with these pins on the leaves in place of any others."""
         inner = {op: pin for op, pin in self.pins.items() if not op.port}
         return replace(self, pins={**inner, **pins})
+
+    @property
+    def unstaged(self) -> "Graph":
+        """The graph that its `staging` was made from, or else itself."""
+        return self.staging.source if self.staging else self
 
     @cached_property
     def ops(self) -> list[Op]:

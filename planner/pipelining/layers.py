@@ -178,7 +178,9 @@ class Layers:
         own = {*values_made(self.forward), *_rows_of(self.forward, self.steady)}
         is_reverse = scan.params["reverse"] and scan.params["length"] == self.count
         is_later = self.body.items.index(scan) > self.body.items.index(self.forward)
-        return bool(scan.annotations.is_backward and is_reverse and is_later and _rows_of(scan, own))
+        return bool(
+            scan.annotations.is_backward and is_reverse and is_later and _rows_of(scan, own)
+        )
 
 
 def _rows_of(scan: Control, among: Container[Value]) -> list[Value]:

@@ -177,7 +177,9 @@ class Mapper:
         return with_rows(self._size, inside) if self._varies(port) else inside
 
     def _as_for(self, port: Port, value: Value, scope: Scope) -> Operand:
-        return scope.bring(self.by_stage(value, scope) if self._varies(port) else self.values[value])
+        return scope.bring(
+            self.by_stage(value, scope) if self._varies(port) else self.values[value]
+        )
 
     def _given(self, port: Port, scope: Scope) -> Operand | None:
         if port.enter is None:

@@ -66,7 +66,9 @@ class Scope:
         self._variables: dict[Hashable, Value] = {}
         self._ports: dict[Hashable, Port] = {}
 
-    def apply(self, function: Callable[..., Any], settings: Sequence[Any], *given: Operand) -> Value:
+    def apply(
+        self, function: Callable[..., Any], settings: Sequence[Any], *given: Operand
+    ) -> Value:
         """Append `function(*settings, *given)`, which gives one array."""
         (made,) = self.inline(traced(function, tuple(settings), types_of(given)), given)
         return self.builder.value(made, self.source)

@@ -30,7 +30,6 @@ from torusplan.planner.pipelining.layers import (
     entering,
     microbatch_loop,
     needed_for,
-    ports_of,
 )
 from torusplan.planner.pipelining.obstacle import ObstacleError
 from torusplan.planner.pipelining.scopes import Scope

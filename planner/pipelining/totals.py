@@ -9,7 +9,16 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from torusplan.planner.ir.operations import Constraint, Item, Op, Operand, Port, Role, Value, maker_of
+from torusplan.planner.ir.operations import (
+    Constraint,
+    Item,
+    Op,
+    Operand,
+    Port,
+    Role,
+    Value,
+    maker_of,
+)
 from torusplan.planner.keeping.editing import Copier
 from torusplan.planner.pipelining.layers import Layers, ports_of
 from torusplan.planner.pipelining.obstacle import ObstacleError
@@ -61,7 +70,9 @@ class Totals:
         for op in (x for x in self._rules if x.results and x.results[0] in self._steps):
             (value,) = op.results
             dtype, linear = self._steps[value], self._linear[value]
-            given = [total(x, dtype) if i in linear else steady(x) for i, x in enumerate(op.operands)]
+            given = [
+                total(x, dtype) if i in linear else steady(x) for i, x in enumerate(op.operands)
+            ]
             known[value] = _on_sums(op, given, dtype, scope)
         return {x: total(y, x.results[0].tensor.dtype) for x, y in self.added.items()}
 

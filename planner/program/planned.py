@@ -6,6 +6,7 @@ from torusplan.planner.hardware.compiler_options import CompilerOptions, Overlap
 from torusplan.planner.hardware.mesh import DeviceMesh
 from torusplan.planner.hardware.network import Network
 from torusplan.planner.ir.graph import Graph
+from torusplan.planner.pipelining.choices import Pipeline, Verdict, described
 from torusplan.planner.program.estimate import Collective, Cost
 from torusplan.planner.program.instructions import Program
 from torusplan.planner.solver import IlpSummary
@@ -55,6 +56,7 @@ class Planned:
         alternatives: The meshes that were solved, this one first, if the mesh was searched for.
         time_limit_seconds: That of the search, which saving keeps to as well.
         was_free_to_move: Whether only the program's own constraints fixed the mesh.
+        pipelining: Why it is pipelined or is not, if a pipeline was considered.
     """
 
     graph: Graph
@@ -68,6 +70,13 @@ class Planned:
     alternatives: tuple[Alternative, ...] = ()
     time_limit_seconds: float | None = None
     was_free_to_move: bool = False
+    pipelining: Verdict | None = None
+
+    @property
+    def pipeline(self) -> Pipeline | None:
+        """That which its layers run in, if any."""
+        staging = self.graph.staging
+        return described(staging.timetable, self.network.mesh.names) if staging else None
 
     @property
     def fits(self) -> bool:

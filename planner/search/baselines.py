@@ -36,7 +36,9 @@ class Baselines:
 
     def __init__(self, space: Space, problem: Problem) -> None:
         self._space, self._problem = space, problem
-        self._everyone = real_axes(space.network.mesh.shape)
+        stages = space.analysis.graph.stages
+        self._stage = stages.axis if stages else None
+        self._everyone = tuple(x for x in real_axes(space.network.mesh.shape) if x != self._stage)
         arguments = space.analysis.graph.arguments
         batch = batch_leaves(space.analysis)
         by_row = state_by_row(batch, space.analysis)
@@ -84,7 +86,9 @@ class Baselines:
         """Every way to give some of the axes to tensor parallelism."""
         graph, shape = self._space.analysis.graph, self._space.network.mesh.shape
         bundles = bundle_axes(graph, shape, MOST_BUNDLES)
-        return (axes for axes in unions(bundles) if axes != self._everyone)
+        return (
+            axes for axes in unions(bundles) if axes != self._everyone and self._stage not in axes
+        )
 
     def pinned(self, pins: Mapping[Op, Pin]) -> Choices:
         """The best plan with these layouts of arguments and results."""
@@ -99,6 +103,15 @@ class Baselines:
                     "pins and shard repeated layers alike: give it to plan_sharding as a pin"
                 )
         return solve(self._restricted(masks)).choices
+
+    def _in_stage(self, layout: Layout) -> Layout:
+        """In a pipeline, a scheme is that of each stage's own devices."""
+        if self._stage is None:
+            return layout
+        *dims, partial = (
+            tuple(x for x in axes if x != self._stage) for axes in (*layout.dims, layout.partial)
+        )
+        return Layout(tuple(dims), partial)
 
     def _is_spread(self, layout: Layout) -> bool:
         return len(layout.split_axes) == len(self._everyone)
@@ -133,7 +146,7 @@ class Baselines:
                 seen.add((node, id(layouts)))
                 graph = space.routes[holder.value].graph
                 if graph not in by_graph:
-                    by_graph[graph] = np.array([wanted(layout) for layout in graph.layouts])
+                    by_graph[graph] = np.array([wanted(self._in_stage(x)) for x in graph.layouts])
                 narrowed = masks[node] & by_graph[graph][layouts]
                 # Unless a choice that needs no partial value is left, no plan may remain.
                 if (narrowed & (layouts < graph.reduced)).any():

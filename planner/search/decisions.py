@@ -13,8 +13,7 @@ import numpy as np
 
 from torusplan.planner.analysis.analyser import Analysis
 from torusplan.planner.base.layout import Bundles, Layout, Shape
-from torusplan.planner.ir.graph import Graph
-from torusplan.planner.ir.operations import Enter, Leave, Op, Pin, Port, ShardMap, Use, is_regenerated
+from torusplan.planner.ir.operations import Op, Operand, Pin, Port, ShardMap, Use, is_regenerated
 from torusplan.planner.program.strategies import Strategies, Strategy, from_factors, of_boundary
 from torusplan.planner.program.twins import residuals_of, shared_split, whole_split
 from torusplan.planner.rules.rule import Rule, Work
@@ -83,7 +82,7 @@ def find_decisions(
         else:
             pinned = [pin._replace(origin="") for pin in analysis.graph.pins_on(op)]
             leaders[op], options[op] = op.port or op, _allowed(strategies, tuple(pinned))
-            options[op] = _in_stages(options[op], *_by_stage(op, analysis.graph))
+            options[op] = _in_stages(options[op], *_by_stage(op, analysis))
     return Decisions(leaders, options)
 
 
@@ -112,7 +111,7 @@ def _split_alike(
     ]
     rows = [row for row in rows if -1 not in row]
     firsts = _shared(every[0], tuple(row[0] for row in rows))
-    allowed = set(_in_stages(firsts, *_by_stage(twins[0], analysis.graph)).picks)
+    allowed = set(_in_stages(firsts, *_by_stage(twins[0], analysis)).picks)
     picks = zip(*(row for row in rows if row[0] in allowed), strict=True)
     return dict(zip(twins, map(_shared, every, picks), strict=True))
 
@@ -145,18 +144,23 @@ def _allowed(strategies: Strategies, pins: Sequence[Pin]) -> Options:
     return Options(strategies, tuple(i for i, s in enumerate(strategies.all) if agrees(s)))
 
 
-def _by_stage(op: Op, graph: Graph) -> tuple[tuple[tuple[int, int], ...], int]:
-    """The position and dimension of each of an op's tensors that is by stage, and their axis."""
-    if not (graph.staging and graph.stages):
+def _by_stage(op: Op, analysis: Analysis) -> tuple[tuple[tuple[int, int], ...], int]:
+    """The position and dimension of each of an op's tensors that is by stage, and their axis.
+
+    A constant cannot be gathered, so it stays free to suit its readers.
+    """
+    if not (staging := analysis.graph.staging):
         return (), 0
-    staged, axis = graph.staging.values, graph.stages.axis
+    axis = staging.timetable.stages.axis
+
+    def is_staged(operand: Operand) -> bool:
+        return operand in staging.values and operand not in analysis.constants
+
     if op.port:
-        inner = (x.tensor for x in (*op.port.arguments, *op.port.results))
-        is_staged = op.region.control is not None or isinstance(op, Enter | Leave)
-        is_staged = is_staged and not staged.isdisjoint(inner)
-        return ((0, len(op.tensor.shape) - len(op.port.shape)),) * is_staged, axis
+        inner = (x.tensor for x in op.port.arguments or op.port.results if x.region.control)
+        return ((0, len(op.tensor.shape) - len(op.port.shape)),) * any(map(is_staged, inner)), axis
     tensors = enumerate((*op.operands, *op.results))
-    return tuple((position, 0) for position, x in tensors if x in staged), axis
+    return tuple((position, 0) for position, x in tensors if is_staged(x)), axis
 
 
 @functools.lru_cache(maxsize=4096)

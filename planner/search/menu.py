@@ -147,7 +147,7 @@ def joined(options: Iterable[Option]) -> Schedule:
 def base_graph(graph: Graph, freedom: Freedom) -> Graph:
     """The form of a program that schedules refer to."""
     if graph.staging:
-        own = graph.staging.unstaged
+        own = graph.unstaged
         pins = {own.leaves[x]: graph.pins[op] for x, op in graph.leaves.items() if op in graph.pins}
         graph = own.with_leaf_pins(pins)
     return unrepeated(graph) if freedom.recompute else graph
@@ -166,7 +166,9 @@ class Menu:
         self.graph, self.freedom = base_graph(graph, freedom), freedom
         self.analysis = analyse(self.graph, habits_of(machine))
         self.machine, self._overlap = machine, overlap
-        self._stretches = in_pipeline(find_stretches(self.graph) if any(freedom) else [], self.graph)
+        self._stretches = in_pipeline(
+            find_stretches(self.graph) if any(freedom) else [], self.graph
+        )
         self._groups = _leaf_groups(self.analysis) if freedom.offload else []
 
     def __bool__(self) -> bool:

@@ -65,10 +65,6 @@ def search_meshes(
         note = f"the mesh is the {whose} own shape, since the program has shardings of its own"
         solver = replace(planned.solver, restrictions=(*planned.solver.restrictions, note))
         return replace(planned, solver=solver, was_free_to_move=True)
-    if analysis.graph.stages:
-        search = _Search(analysis, physical, terms, analyse_for)
-        search.try_some(_varied(search.networks(most_axes=3)), 1)
-        return search.outcome(must_fit)
     manual = manual_shapes(analysis.graph)
     first = physical
     if _rank(physical) > 3 and not manual:
@@ -179,10 +175,7 @@ class _Search:
 
     def networks(self, most_axes: int) -> Iterator[Network]:
         """The machine's meshes, for as long as there is time to solve one."""
-        stages, placement = self._analysis.graph.stages, self._first.mesh.placement
         for mesh in candidate_meshes(self._first.machine, most_axes, self.has_time):
-            if stages and mesh.placement[stages.axis :][:1] != placement[stages.axis :][:1]:
-                continue
             yield from (Network(x, self._first.cost_model) for x in orders(mesh, self._manual))
 
     def try_some(self, networks: Iterable[Network], count: int) -> None:

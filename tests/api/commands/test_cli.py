@@ -182,6 +182,15 @@ def test_one_slice_is_compared_with_several(run):
     assert rows == [("tpu-v5e:2x2", 4), ("4 x tpu-v5e:1x1", 4), ("2 x tpu-v5e:1x1", 2)]
 
 
+def test_a_pipeline_gets_a_column_only_if_some_plan_has_one(run, monkeypatch):
+    line = "compare mine:good --machine 2xv5e-1 --json c.json"
+    assert "pipeline" not in run(line)[1]
+    pipeline = tp.Pipeline(stages=2, axis="slice", microbatches=8, repeats=3, schedule="circular")
+    monkeypatch.setattr(tp.Plan, "pipeline", pipeline)
+    assert "circular, 2 stages, 8 microbatches, 3 repeats" in run(line)[1]
+    assert json.loads(Path("c.json").read_text())["machines"][0]["pipeline"] == pipeline._asdict()
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

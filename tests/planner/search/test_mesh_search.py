@@ -126,6 +126,7 @@ def test_one_slice_is_ranked_against_several_of_as_many_chips():
     table = tp.rank_slices(jnp.sum, x, slices=[4, 1, 4], **options)
     assert list(table.machine) == ["tpu-v5e:4x4", "4 x tpu-v5e:2x2"]
     assert [plan.mesh.num_devices for plan in table.plan] == [16, 16]
+    assert list(table.pipeline) == [None, None]
     assert list(tp.rank_slices(jnp.sum, x, slices=2, **options).machine) == ["2 x tpu-v5e:2x4"]
 
 
