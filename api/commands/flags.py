@@ -309,6 +309,11 @@ def _add_search(parser: Parser) -> argparse._ArgumentGroup:
         help="what becomes of the program's own sharding constraints; baseline ignores them, and "
         "reports the program's own layout beside the plan; default: keep",
     )
+    add(
+        "--pipeline",
+        action=argparse.BooleanOptionalAction,
+        help="let the planner run the layers in stages; default: on for several slices or nodes",
+    )
     add("--cost-model", **_one_of(("multiport", "classic")), help="default: multiport")
     add("--no-overlap", action="store_true", help="let no collective run beside compute")
     return group

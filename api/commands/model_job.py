@@ -59,6 +59,8 @@ def job_of(
                 "they need `torusplan plan` with --mesh"
             )
         pins = {**own_pins, **pins}
+    if options.pipeline is not None:
+        keywords["pipeline"] = options.pipeline
     search = {
         "mesh": mesh,
         "pins": pins,

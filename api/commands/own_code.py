@@ -30,6 +30,7 @@ _OPTIONS = (
     "names",
     "recompute",
     "offload",
+    "pipeline",
 )
 _CONTRACT = "it must return (step, args), (step, args, options) or nodes"
 _SETTING_OF = {"batch_size": "batch", "seq_len": "length"}
