@@ -1,5 +1,6 @@
 """Chooses whether to pipeline, and how. The most promising pipelines each get their own search."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ from torusplan.planner.program.planned import Planned
 from torusplan.planner.search.choose import Terms
 from torusplan.planner.search.headroom import wary_seconds
 from torusplan.planner.search.plainest import NEAR
+from torusplan.planner.search.promising import Losses
 from torusplan.planner.search.stage_guesses import Guess, Guesser
 from torusplan.planner.search.stage_meshes import on_machine, on_mesh
 from torusplan.restating import search_forms
@@ -114,12 +116,12 @@ class PipelineSearch:
         if not self._open_counts():
             microbatch_loop(self.first.graph.root)
         cost, computes = plain.cost, plain.program.computes()
-        lost = cost.exposed_seconds + cost.exposed_transfer_seconds
+        lost = Losses(plain).seconds + cost.exposed_transfer_seconds
         lost += sum(x.seconds * x.op.region.count for x in computes if x.op.is_repeat)
         if lost <= _NOTABLE_LOSS * cost.step_seconds:
             raise ObstacleError(
-                f"waiting and recomputing take only {lost / (cost.step_seconds or 1):.1%} of the "
-                "step without one, which is too little to pay for a bubble"
+                f"waiting and repeated work take only {lost / (cost.step_seconds or 1):.1%} of the "
+                "predicted step, which is too little to pay for a bubble"
             )
 
     def _open_counts(self) -> list[int]:
@@ -188,14 +190,13 @@ class PipelineSearch:
                 break
             if not is_due and not self._may_win(guess, varied[0], rival_seconds):
                 break
-            table, mesh = guess.timetable, guess.network.mesh
             try:
-                counts = self._counts(like, table.microbatches)
-                source = self.load(mesh, counts, form._replace(stages=table.stages))
+                source = self._loaded(guess, like, form)
             except ObstacleError as error:
                 obstacle = obstacle or error
                 continue
-            budget -= 2 * len(source.graph.ops) * 4 ** max(0, len(real_axes(mesh.shape)) - 2)
+            axes = len(real_axes(source.mesh.shape))
+            budget -= 2 * len(source.graph.ops) * 4 ** max(0, axes - 2)
             solved[guess] = None
             try:
                 found = self.solve(source) if best else self._in_any_form(source)
@@ -212,6 +213,15 @@ class PipelineSearch:
             seconds = None if guess.excess_bytes else guess.seconds
             trials.append(Trial(str(_described(guess)), seconds, False))
         return best, trials, refusal
+
+    def _loaded(self, guess: Guess, like: Source, form: Form) -> Source:
+        """If the head cannot run on one stage, all share it."""
+        table, mesh = guess.timetable, guess.network.mesh
+        counts, stages = self._counts(like, table.microbatches), table.stages
+        if stages.holds_ends:
+            with contextlib.suppress(ObstacleError):
+                return self.load(mesh, counts, form._replace(stages=stages))
+        return self.load(mesh, counts, form._replace(stages=stages._replace(holds_ends=False)))
 
     def _may_win(self, guess: Guess, first: Guess, rival_seconds: float | None) -> bool:
         if guess.excess_bytes > _ESTIMATE_ERROR * self.terms.limit_bytes:

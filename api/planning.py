@@ -165,10 +165,8 @@ def plan_sharding(
             on_its_mesh = functools.partial(search, terms, keeps_mesh=True)
             plain = functools.partial(search_forms, source, whole, on_its_mesh, terms)
             wanted = pipeline if isinstance(pipeline, Pipeline) else None
-            ways = PipelineSearch(
-                source, wanted, load, on_its_mesh, chooses_mesh, cost_model, terms
-            )
-            read, best = plain() if pipeline is False else ways.search(plain)
+            setting = (source, wanted, load, on_its_mesh, chooses_mesh, cost_model, terms)
+            read, best = plain() if pipeline is False else PipelineSearch(*setting).search(plain)
             return Plan(read, conclude(best, terms), premises)
 
     options = {

@@ -19,18 +19,21 @@ class Stages(NamedTuple):
         size: How many stages there are, which is the length of the mesh axis numbered `axis`.
         repeats: How often a microbatch goes round them. Each time it meets other layers.
         alternates: Whether each forward tick is followed by a backward one as soon as can be.
+        holds_ends: Whether what follows a pass, such as the head, runs on the stage where that pass
+            ends. If not, all the stages may share that work, and its microbatch is sent to them.
     """
 
     size: int
     axis: int
     repeats: int = 1
     alternates: bool = False
+    holds_ends: bool = False
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> "Stages":
         """From what JSON makes of `_asdict()`."""
         size, repeats = (checked_count(data[x], f"a pipeline's {x}") for x in ("size", "repeats"))
-        found = cls(size, int(data["axis"]), repeats, bool(data["alternates"]))
+        found = cls(size, int(data["axis"]), repeats, data["alternates"], data["holds_ends"])
         if size < 2 or (found.alternates and repeats > 1):
             raise InvalidValueError(f"there is no pipeline of the form {data}")
         return found

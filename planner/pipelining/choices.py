@@ -70,12 +70,12 @@ def checked_request(request: object) -> bool | Pipeline | None:
             f"a pipeline's schedule must be one of {', '.join(SCHEDULES)}, got "
             f"{request.schedule!r:.100}"
         )
-    if request.schedule and request.repeats:
-        if (request.schedule == CIRCULAR) != (request.repeats > 1):
-            raise InvalidValueError(
-                f"the {request.schedule} schedule cannot have repeats={request.repeats}: circular "
-                "has 2 or more, and the others have 1"
-            )
+    schedule, repeats = request.schedule, request.repeats
+    if schedule and repeats and (schedule == CIRCULAR) != (repeats > 1):
+        raise InvalidValueError(
+            f"the {schedule} schedule cannot have repeats={repeats}: circular has 2 or more, and "
+            "the others have 1"
+        )
     stages, microbatches, repeats = map(counts.get, ("stages", "microbatches", "repeats"))
     return request._replace(stages=stages, microbatches=microbatches, repeats=repeats)
 

@@ -1,18 +1,18 @@
 """Says how much more each stretch of a forward pass holds, once its graph is in stages."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from torusplan.planner.ir.graph import Graph
 from torusplan.planner.ir.stages import Timetable
-from torusplan.planner.keeping.stretches import Stretch
+from torusplan.planner.keeping.stretches import Stretch, find_stretches
 from torusplan.planner.pipelining.layers import Layers, microbatch_loop
 
 
-def in_pipeline(stretches: Sequence[Stretch], graph: Graph) -> list[Stretch]:
-    """The same stretches, as they are in the `stages` that a graph is to run in."""
+def stretches_of(graph: Graph) -> list[Stretch]:
+    """`find_stretches`, as they are in any `stages` that the graph is to run in."""
+    stretches = find_stretches(graph)
     if graph.stages is None:
-        return list(stretches)
+        return stretches
     layers = Layers(microbatch_loop(graph.root))
     table = Timetable(graph.stages, layers.loop.params["length"], layers.count)
     before = set(layers.parts.before)

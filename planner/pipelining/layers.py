@@ -148,6 +148,16 @@ class Layers:
         is_stack = port is not None and port.role is Role.STACK and maker in self.scans
         return maker if is_stack and isinstance(maker, Control) else None
 
+    def kept_at(self, port: Port) -> Port | None:
+        """The forward scan's port that stacks the rows which this one reads."""
+        is_kept = port.role is Role.SLICE and self.stacking(entering(port))
+        return entering(port).producer.port if is_kept else None
+
+    def sent(self, scan: Control) -> list[Port]:
+        """A scan's ports whose operands come from outside the scans, for each microbatch."""
+        fed = (x for x in scan.ports if x.enter and not self.kept_at(x))
+        return [x for x in fed if x.role is Role.CARRY or entering(x) not in self.steady]
+
     @functools.cached_property
     def parts(self) -> Parts:
         """What only the last part needs is left to it, so that it need not be kept."""
@@ -178,9 +188,8 @@ class Layers:
         own = {*values_made(self.forward), *_rows_of(self.forward, self.steady)}
         is_reverse = scan.params["reverse"] and scan.params["length"] == self.count
         is_later = self.body.items.index(scan) > self.body.items.index(self.forward)
-        return bool(
-            scan.annotations.is_backward and is_reverse and is_later and _rows_of(scan, own)
-        )
+        is_backward = scan.annotations.is_backward and is_reverse and is_later
+        return is_backward and bool(_rows_of(scan, own))
 
 
 def _rows_of(scan: Control, among: Container[Value]) -> list[Value]:

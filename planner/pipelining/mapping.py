@@ -1,16 +1,13 @@
 """Copies a layer's ops so that they run for all the stages at once, as `jax.vmap` would."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
 from torusplan.planner.frontend.builder import ControlBuilder
 from torusplan.planner.ir.graph import downstream, to_networkx
 from torusplan.planner.ir.operations import (
-    TRANSFERS,
     Constraint,
     Control,
     Item,
@@ -23,51 +20,46 @@ from torusplan.planner.ir.operations import (
     Roll,
     ShardMap,
     Value,
+    readers_in,
+    values_made,
+    values_read,
 )
 from torusplan.planner.keeping.editing import Copier
 from torusplan.planner.pipelining.layers import entering
 from torusplan.planner.pipelining.obstacle import ObstacleError
 from torusplan.planner.pipelining.scopes import Primitive, Scope, traced, types_of, with_rows
+from torusplan.planner.pipelining.stage_buffers import chosen, spread
 from torusplan.planner.rules.opaque import CALLBACKS
 
 _KEYED = ("random_bits", "random_split", "random_fold_in")
 
 
-def spread(size: int, array: Any) -> Any:
-    """A copy for each stage."""
-    return jnp.broadcast_to(array, (size, *array.shape))
-
-
-def chosen(which: Any, *cases: Any) -> Any:
-    """For each stage, its own part of the case that it names."""
-    return lax.select_n(lax.broadcast_in_dim(which, cases[0].shape, (0,)), *cases)
-
-
 class Mapper:
-    """Copies the items of one layer.
+    """Copies the items of one region, of whose values the `firsts` are by stage.
 
     Attributes:
-        values: What stands for each value of the layer. It begins with the arguments.
+        values: What stands for each value of the region. The caller gives those from outside.
     """
 
-    def __init__(self, body: Region, scope: Scope, given: Mapping[Value, Value], size: int) -> None:
-        self.values: dict[Value, Operand] = dict(given)
-        self._size = size
-        self._varying = _following(body, [x for x, new in given.items() if new in scope.staged])
+    def __init__(self, body: Region, firsts: Sequence[Value], size: int) -> None:
+        self.values: dict[Value, Operand] = {}
+        self._size, self._varying = size, _following(body, firsts) if firsts else set()
 
     def copy(self, items: Iterable[Item], scope: Scope, is_repeat: bool = False) -> None:
-        """Append them to a scope. Transfers are left out, to be placed again."""
+        """Append them to a scope."""
         for item in (x for x in items if isinstance(x, Control) or not x.port):
             earlier, around = len(scope.region.items), scope.builder.annotations
             scope.builder.annotations = item.annotations
-            if isinstance(item, Control):
+            if self._varying.isdisjoint(readers_in(item)):
+                self._as_it_is(item, scope)
+            elif isinstance(item, Control):
                 self._control(item, scope)
-                is_again = all(op.is_repeat for op in item.leaves)
             else:
-                self.values.update(zip(item.results, self._op(item, scope), strict=True))
-                is_again = item.is_repeat
-            for op in Region(items=scope.region.items[earlier:]).ops():
-                op.is_repeat |= is_again or is_repeat
+                self._op(item, scope)
+            ends = item.leaves if isinstance(item, Control) else [item]
+            if is_repeat or all(op.is_repeat for op in ends):
+                for op in Region(items=scope.region.items[earlier:]).ops():
+                    op.is_repeat = True
             scope.builder.annotations = around
 
     def by_stage(self, value: Value, scope: Scope) -> Value:
@@ -77,42 +69,41 @@ class Mapper:
             return found
         return scope.by_stage(scope.apply(spread, [self._size], found))
 
-    def _operands(self, op: Op) -> list[Operand]:
-        return [self.values[x] if isinstance(x, Value) else x for x in op.operands]
+    def _as_it_is(self, item: Item, scope: Scope) -> Item:
+        copier = Copier()
+        for old in values_read(item):
+            copier.values[old] = scope.builder.value(scope.bring(self.values[old]), item.source)
+        scope.region.items.append(new := copier.item(item, scope.region))
+        self.values.update(zip(values_made(item), values_made(new), strict=True))
+        return new
 
-    def _op(self, op: Op, scope: Scope) -> Sequence[Operand]:
-        operands = self._operands(op)
-        if isinstance(op, TRANSFERS):
-            return operands
-        mapped = tuple(x in scope.staged for x in operands)
-        _check(op, any(mapped))
-        if op.primitive is None or not any(mapped):
-            made: Sequence[Operand] = self._own(op, operands, scope, any(mapped)).results
+    def _op(self, op: Op, scope: Scope) -> None:
+        _check(op)
+        if op.primitive is None:
+            new = self._as_it_is(op, scope)
+            assert isinstance(new, Op)
+            self._lengthen(new)
         else:
-            earlier = len(scope.region.items)
-            made = scope.inline(_mapped_jaxpr(op, mapped, operands), operands, op.source)
+            given = [self.values[x] if isinstance(x, Value) else x for x in op.operands]
+            earlier, mapped = len(scope.region.items), tuple(x in scope.staged for x in given)
+            made = scope.inline(_mapped_jaxpr(op, mapped, given), given, op.source)
+            self.values.update(zip(op.results, made, strict=True))
             for new in scope.region.items[earlier:]:
                 if isinstance(new, Op) and new.name == op.name:
                     new.origin = op.origin
-        for old, new in zip(op.results, made, strict=True):
-            if isinstance(new, Value):
-                new.names = tuple(dict.fromkeys(new.names + old.names))
-                scope.staged.update([new] * any(mapped))
-        return made
+        for old in op.results:
+            self.values[old] = value = scope.builder.value(self.values[old], op.source)
+            scope.by_stage(value).names = tuple(dict.fromkeys(value.names + old.names))
 
-    def _own(self, op: Op, operands: list[Operand], scope: Scope, is_mapped: bool) -> Op:
-        new = Copier().item(op, scope.region)
-        assert isinstance(new, Op)
-        new.operands = list(map(scope.bring, operands))
-        scope.region.items.append(new)
-        for value in new.results if is_mapped else ():
+    def _lengthen(self, op: Op) -> None:
+        """Give one of the planner's own ops a first dimension."""
+        for value in op.results:
             value.shape = (self._size, *value.shape)
-        if is_mapped and isinstance(new, Constraint):
-            new.states = Pin((None, *new.states.dims), new.states.origin)
-        if is_mapped and isinstance(new, Roll):
-            new.params = {**new.params, "dimension": new.params["dimension"] + 1}
-            new.signature = (Roll, tuple(new.params.items()), types_of(operands))
-        return new
+        if isinstance(op, Constraint):
+            op.states = Pin((None, *op.states.dims), op.states.origin)
+        if isinstance(op, Roll):
+            op.params = {**op.params, "dimension": op.params["dimension"] + 1}
+            op.signature = (Roll, tuple(op.params.items()), types_of(op.operands))
 
     def _control(self, old: Control, scope: Scope) -> None:
         conditions = [x for x in old.ports if x.role is Role.CONDITION and self._varies(x)]
@@ -177,9 +168,8 @@ class Mapper:
         return with_rows(self._size, inside) if self._varies(port) else inside
 
     def _as_for(self, port: Port, value: Value, scope: Scope) -> Operand:
-        return scope.bring(
-            self.by_stage(value, scope) if self._varies(port) else self.values[value]
-        )
+        found = self.by_stage(value, scope) if self._varies(port) else self.values[value]
+        return scope.bring(found)
 
     def _given(self, port: Port, scope: Scope) -> Operand | None:
         if port.enter is None:
@@ -205,13 +195,13 @@ def _following(body: Region, firsts: Sequence[Value]) -> set[Op]:
     return downstream(dag, (x.producer for x in firsts))
 
 
-def _check(op: Op, is_mapped: bool) -> None:
+def _check(op: Op) -> None:
     if isinstance(op, ShardMap):
         raise ObstacleError(f"the {op.description} is in a layer, and names every mesh axis itself")
     if op.name in CALLBACKS:
         raise ObstacleError(f"idle stages would give the {op.description} meaningless data")
-    is_keyed = op.name in _KEYED and is_mapped and str(op.operands[0].dtype) != "key<fry>"
-    if is_keyed or op.name in ("rng_uniform", "rng_bit_generator"):
+    is_keyed = op.name in _KEYED and str(op.operands[0].dtype) != "key<fry>"
+    if is_keyed or op.name == "rng_bit_generator":
         raise ObstacleError(
             f"the {op.description} would draw other numbers in stages: use Threefry keys"
         )

@@ -23,6 +23,7 @@ from torusplan.planner.ir.operations import (
     Operand,
     Port,
     Region,
+    Relay,
     Role,
     Value,
 )
@@ -85,6 +86,10 @@ class Scope:
         op = self.builder.add(kind, operands, self.source, params=params, signature=signature)
         return self.by_stage(op.add_result(like))
 
+    def transfer(self, kind: type[Relay], value: Value) -> Value:
+        """Append a copy to the host or back."""
+        return self.builder.value(self.builder.transfer(kind, value, self.source), self.source)
+
     def by_stage(self, value: Value) -> Value:
         """The same value, noted as `staged`."""
         self.staged.add(value)
@@ -110,7 +115,7 @@ class Scope:
 
     def stack(self, row: Value) -> Value:
         """A value of this loop from all of its trips, for the scope around it."""
-        return stacked(self._control, row)
+        return stacked(self.control, row)
 
     def get(self, key: Hashable, like: Any, is_staged: bool = True) -> Value:
         """A variable's value, which has the type `like`."""
@@ -123,7 +128,7 @@ class Scope:
                 port.enter = Enter([given], self.outer.region, self.source, port=port)
                 port.arguments.append(op := Argument([], self.region, self.source, port=port))
                 self.region.items.insert(0, op)
-                self._control.ports.append(port)
+                self.control.ports.append(port)
                 value = op.add_result(given)
             self._variables[key] = self.by_stage(value) if is_staged else value
         return self._variables[key]
@@ -156,7 +161,8 @@ class Scope:
             self.staged.update([made] * (last in self.staged))
 
     @property
-    def _control(self) -> Control:
+    def control(self) -> Control:
+        """That which it is a body of."""
         assert self.region.control
         return self.region.control
 
@@ -164,7 +170,7 @@ class Scope:
         assert self.outer
         outside = self.outer.bring(value)
         assert isinstance(outside, Value)
-        inside = passed_in(self._control, role, outside)
+        inside = passed_in(self.control, role, outside)
         return self.by_stage(inside) if role is Role.INPUT and value in self.staged else inside
 
 

@@ -70,9 +70,8 @@ class Totals:
         for op in (x for x in self._rules if x.results and x.results[0] in self._steps):
             (value,) = op.results
             dtype, linear = self._steps[value], self._linear[value]
-            given = [
-                total(x, dtype) if i in linear else steady(x) for i, x in enumerate(op.operands)
-            ]
+            operands = enumerate(op.operands)
+            given = [total(x, dtype) if i in linear else steady(x) for i, x in operands]
             known[value] = _on_sums(op, given, dtype, scope)
         return {x: total(y, x.results[0].tensor.dtype) for x, y in self.added.items()}
 

@@ -86,9 +86,7 @@ class Baselines:
         """Every way to give some of the axes to tensor parallelism."""
         graph, shape = self._space.analysis.graph, self._space.network.mesh.shape
         bundles = bundle_axes(graph, shape, MOST_BUNDLES)
-        return (
-            axes for axes in unions(bundles) if axes != self._everyone and self._stage not in axes
-        )
+        return (x for x in unions(bundles) if x != self._everyone and self._stage not in x)
 
     def pinned(self, pins: Mapping[Op, Pin]) -> Choices:
         """The best plan with these layouts of arguments and results."""
@@ -108,9 +106,8 @@ class Baselines:
         """In a pipeline, a scheme is that of each stage's own devices."""
         if self._stage is None:
             return layout
-        *dims, partial = (
-            tuple(x for x in axes if x != self._stage) for axes in (*layout.dims, layout.partial)
-        )
+        every = (*layout.dims, layout.partial)
+        *dims, partial = (tuple(x for x in axes if x != self._stage) for axes in every)
         return Layout(tuple(dims), partial)
 
     def _is_spread(self, layout: Layout) -> bool:

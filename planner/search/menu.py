@@ -23,9 +23,9 @@ from torusplan.planner.ir.graph import Graph
 from torusplan.planner.ir.operations import Op, values_made
 from torusplan.planner.keeping.rewrite import rewritten
 from torusplan.planner.keeping.schedule import STRAIGHT, Policy, Schedule
-from torusplan.planner.keeping.stretches import Stretch, find_stretches
+from torusplan.planner.keeping.stretches import Stretch
 from torusplan.planner.keeping.unrepeat import unrepeated
-from torusplan.planner.pipelining.holding import in_pipeline
+from torusplan.planner.pipelining.holding import stretches_of
 from torusplan.planner.pipelining.staging import staged
 from torusplan.planner.program.planned import Planned
 from torusplan.planner.search.options import Option, StretchOptions, leaf_options
@@ -166,9 +166,7 @@ class Menu:
         self.graph, self.freedom = base_graph(graph, freedom), freedom
         self.analysis = analyse(self.graph, habits_of(machine))
         self.machine, self._overlap = machine, overlap
-        self._stretches = in_pipeline(
-            find_stretches(self.graph) if any(freedom) else [], self.graph
-        )
+        self._stretches = stretches_of(self.graph) if any(freedom) else []
         self._groups = _leaf_groups(self.analysis) if freedom.offload else []
 
     def __bool__(self) -> bool:

@@ -6,7 +6,7 @@ the rest, with the weights whole or split there. No reported time comes from it 
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from torusplan.planner.analysis.analyser import analyse
@@ -15,10 +15,9 @@ from torusplan.planner.hardware.compiler import habits_of, heap_share
 from torusplan.planner.hardware.machine import Machine
 from torusplan.planner.hardware.network import Network
 from torusplan.planner.ir.graph import Graph, downstream, upstream
-from torusplan.planner.ir.operations import Argument, Op, Role, Value
+from torusplan.planner.ir.operations import Argument, Op, Region, Role, Value
 from torusplan.planner.ir.stages import Stages, Timetable
-from torusplan.planner.keeping.stretches import find_stretches
-from torusplan.planner.pipelining.holding import in_pipeline
+from torusplan.planner.pipelining.holding import stretches_of
 from torusplan.planner.pipelining.layers import Layers, entering, microbatch_loop, ports_of
 from torusplan.planner.pipelining.totals import Totals
 from torusplan.planner.rules.rule import Work
@@ -58,17 +57,20 @@ class Guesser:
         analysis = analyse(graph, habits_of(machine))
         self.layers = layers = Layers(microbatch_loop(graph.root))
         count, roofline = layers.loop.params["length"], Roofline(analysis, machine)
-        inner = [op for scan in layers.scans for op in scan.ops()]
-        self._layer_seconds = sum(op.region.count * roofline.even_seconds(op) for op in inner)
-        others = set(graph.ops).difference(inner, _adding_up(layers, graph))
-        self._other_seconds = math.fsum(
-            op.region.count * roofline.even_seconds(op) for op in others
-        )
+
+        def seconds(ops: Iterable[Op]) -> float:
+            return math.fsum(op.region.count * roofline.even_seconds(op) for op in ops)
+
+        inner, adding = {op for x in layers.scans for op in x.ops()}, _adding_up(layers, graph)
+        ends = set(Region(items=[*layers.parts.between, *layers.parts.after]).ops()) - adding
+        self._layer_seconds, self._end_seconds = seconds(inner), seconds(ends)
+        self._other_seconds = seconds(set(graph.ops) - inner - adding - ends)
         stacks = (entering(x) for scan in layers.scans for x in ports_of(scan, Role.SLICE))
         weights = {x for x in stacks if x in layers.steady}
-        sums = [(x, dtype) for x, dtype in Totals(layers).terms.items() if layers.stacking(x)]
+        sums = {x: x.size * dtype.itemsize for x, dtype in Totals(layers).terms.items()}
+        self._end_bytes = sum(nbytes for x, nbytes in sums.items() if not layers.stacking(x))
         self._weight_bytes = sum(x.nbytes for x in weights) / layers.count
-        self._sum_bytes = sum(x.size * dtype.itemsize for x, dtype in sums) / layers.count
+        self._sum_bytes = (sum(sums.values()) - self._end_bytes) / layers.count
         self._is_stacked = all(_is_one_argument(x, graph) for x in weights)
         self._is_cast = any(not isinstance(x.producer, Argument) for x in weights)
         carried = ports_of(layers.forward, Role.CARRY)
@@ -79,7 +81,7 @@ class Guesser:
         products = (x for x in layers.forward.ops() if analysis.rules[x].work is Work.MATMUL)
         self._sent_bytes = [count * x for op in products for x in _narrow_side(op, layers)]
         self._cuts = [(0.0, 0.0)]
-        for stretch in (x for x in in_pipeline(find_stretches(graph), graph) if x.timetable):
+        for stretch in (x for x in stretches_of(graph) if x.timetable):
             cutter = Cutter(stretch, Rates(analysis, machine))
             cuts = cutter.best_cuts() if freedom.recompute else [cutter.cut(())]
             scale = count * machine.num_devices * heap_share(machine)
@@ -87,7 +89,7 @@ class Guesser:
             self._cuts = [(scale * x.nbytes, y) for x, y in zip(cuts, added, strict=True)]
 
     def guesses(self, network: Network, axis: int, counts: Sequence[int]) -> Iterator[Guess]:
-        """For every schedule on one mesh axis. Repeats that add padding for nothing are left out."""
+        """For every schedule on one mesh axis, with the fewest repeats for each length of chunk."""
         size, layers = network.mesh.shape[axis], self.layers.count
         most = math.ceil(layers / size)
         repeats = {math.ceil(most / chunk) for chunk in range(1, most + 1)}
@@ -106,8 +108,20 @@ class Guesser:
             for data in [tuple(x for x in own if x not in model)]
             for is_split in ((False, True) if data else (False,))
         )
-        seconds += self._other_seconds + self._between_stages(network, table)
-        return Guess(excess, seconds, table, network)
+        ends, holds_ends = min((self._ends(network, table, x), x) for x in (False, True))
+        seconds += self._other_seconds + self._between_stages(network, table) + ends
+        table = table._replace(stages=table.stages._replace(holds_ends=holds_ends))
+        return Guess(excess, float(seconds), table, network)
+
+    def _ends(self, network: Network, table: Timetable, holds_ends: bool) -> float:
+        """The head and the embedding's gradient: either they wait for one stage, or they move."""
+        size, axes, count = table.stages.size, (table.stages.axis,), table.microbatches
+        share = size / self._machine.num_devices
+        if holds_ends:
+            sent = _seconds(network, "all_reduce", share * self._end_bytes, axes)
+            return size * self._end_seconds + sent
+        sent = _seconds(network, "all_gather", share * self._carry_bytes / count, axes)
+        return self._end_seconds + 2 * len(self.layers.scans) * count * sent
 
     def _is_exchanged(self, table: Timetable) -> bool:
         return table.stages.repeats > 1 or table.places > table.layers or not self._is_stacked
@@ -117,7 +131,6 @@ class Guesser:
         share = table.stages.size / self._machine.num_devices
         sent = share * self._carry_bytes / table.microbatches
         seconds = passes * table.ticks * _seconds(network, "permute", sent, axes)
-        seconds += 2 * passes * table.microbatches * _seconds(network, "all_gather", sent, axes)
         moved = table.places * (self._weight_bytes + self._sum_bytes) / self._machine.num_devices
         return seconds + self._is_exchanged(table) * _seconds(network, "all_to_all", moved, axes)
 
@@ -177,9 +190,8 @@ def _adding_up(layers: Layers, graph: Graph) -> set[Op]:
 def _is_one_argument(stack: Value, graph: Graph) -> bool:
     """Whether it can be stored with each stage's layers on that stage."""
     firsts = (x for x in upstream(graph.dag, [stack.producer]) if isinstance(x, Argument))
-    return any(
-        x.tensor.shape[:1] == stack.shape[:1] and x.tensor.size >= stack.size for x in firsts
-    )
+    arguments = (x.tensor for x in firsts)
+    return any(x.shape[:1] == stack.shape[:1] and x.size >= stack.size for x in arguments)
 
 
 def _narrow_side(product: Op, layers: Layers) -> list[int]:

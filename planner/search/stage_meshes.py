@@ -27,7 +27,7 @@ def on_machine(machine: Machine) -> Iterator[tuple[DeviceMesh, int]]:
     slowest = min(joined, key=lambda axis: machine.links[axis].achieved_bandwidth, default=None)
     every = (x for most in (1, 2, 3) for x in candidate_meshes(machine, most))
     for mesh in dict.fromkeys(itertools.islice(every, _MOST_MESHES)):
-        for axis, spans in enumerate(mesh.placement):
-            if len(spans) == 1 and spans[0].axis == slowest:
-                if spans[0].extent * spans[0].stride == machine.shape[spans[0].axis]:
-                    yield mesh, axis
+        for axis, (span, *more) in ((i, x) for i, x in enumerate(mesh.placement) if x):
+            is_far = span.extent * span.stride == machine.grid[span.axis]
+            if span.axis == slowest and is_far and not more:
+                yield mesh, axis
