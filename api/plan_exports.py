@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import jax
 
 from torusplan.pasting.exporter import check_request, rules_of
+from torusplan.pasting.no_pipelines import check_unpipelined
 from torusplan.pasting.pasted import Rules
 from torusplan.planner.base.files import FilePath, as_path, write_whole
 from torusplan.planner.base.validation import checked_count
@@ -45,8 +46,12 @@ class Exports(ABC):
 
         Returns:
             Python to paste, as a string that also has its values as attributes.
+
+        Raises:
+            PlanError: The plan has no such form, or is pipelined, which rules cannot express.
         """
         check_request(path, form)
+        check_unpipelined(self._planned)
         with no_garbage_collection():
             keeping = self._keeping()
             rules = rules_of(self._source, self._planned, keeping, self._baselines, form)
