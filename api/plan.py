@@ -33,6 +33,7 @@ from torusplan.reports.explain import answer
 from torusplan.reports.explanation import Explanation
 from torusplan.reports.own_shardings import constraints_of, own_baseline
 from torusplan.reports.pictures import Pictures, pictures_of
+from torusplan.reports.pipeline_figures import pipelining_of
 from torusplan.reports.report import Report
 from torusplan.reports.summarise import figures, summarise
 from torusplan.reports.summary import Baseline, Constraints, Keeping, Serving, Summary, TradeOff
@@ -232,10 +233,11 @@ class Plan(Exports):
         """This plan beside data parallelism, FSDP and the best FSDP with tensor parallelism.
 
         All are predicted by the same model on the same mesh. Under `constraints="baseline"`, the
-        program's own layout is one more, on its own mesh.
+        program's own layout is one more, on its own mesh. None of them is pipelined.
 
         Args:
-            specs: Layouts of your own to add as a row, in the form of `pins`.
+            specs: Layouts of your own to add as a row, in the form of `pins`. That row keeps any
+                pipeline that the plan has.
         """
         planned = self._planned
         rows = [Baseline("this plan", figures(self.cost, planned)), *self._baselines()]
@@ -256,11 +258,15 @@ class Plan(Exports):
         """Why a tensor has its layout, and what others would cost, as a string like `report`'s.
 
         Args:
-            path: An argument or result leaf, a glob over alike ones, or a node.
+            path: An argument or result leaf, a glob over alike ones, or a node. "pipeline" asks
+                why the plan is pipelined or is not, unless an argument has that name.
             max_layouts: How many others to solve the plan again for; by default 3 to 8, fewer
                 for a longer program.
         """
         most = None if max_layouts is None else checked_count(max_layouts, "max_layouts")
+        names = {x.partition("/")[0] for x in self._source.graph.leaves}
+        if isinstance(path, str) and path == "pipeline" and path not in names:
+            return Explanation.of_pipeline(pipelining_of(self._planned))
         with no_garbage_collection():
             return Explanation(
                 answer(path, most, self._source, self._planned, self._comparer.unhurried)

@@ -9,6 +9,7 @@ from torusplan.plots._links import link_traffic
 from torusplan.plots._memory import frontier, memory_timeline
 from torusplan.plots._ring import torus_vs_ring
 from torusplan.plots._shards import shards
+from torusplan.plots._stages import stages
 from torusplan.plots._timeline import timeline
 from torusplan.plots._times import scaling, time_breakdown
 
@@ -19,6 +20,7 @@ __all__ = [
     "memory_timeline",
     "scaling",
     "shards",
+    "stages",
     "time_breakdown",
     "timeline",
     "torus_vs_ring",

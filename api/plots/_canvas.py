@@ -18,7 +18,7 @@ from torusplan.planner.program.planned import Planned
 # Okabe and Ito's colours, which stay distinct under colour blindness.
 BLUE, SKY, GREEN = "#0072B2", "#56B4E9", "#009E73"
 ORANGE, RED, PINK, YELLOW = "#E69F00", "#D55E00", "#CC79A7", "#F0E442"
-GREY, PALE = "#666666", "#DDDDDD"
+GREY, SILVER, PALE = "#666666", "#AAAAAA", "#DDDDDD"
 LETTER_WIDTH = 0.62  # Of the font's size, on average.
 # What a layout engine may leave of an axes' width, once it has made room for labels.
 SURE_SHARE = 0.85

@@ -22,7 +22,8 @@ def timeline(
     """Plot a lane for compute, for the links of each physical axis, and for the host's link.
 
     A lane's height is the share of the time for which it is busy, so events too short to see
-    still add up. A collective that crosses several axes is on the lane of each.
+    still add up. A collective that crosses several axes is on the lane of each. A pipeline adds a
+    lane for its bubble, whose height is the share of the stages that are idle.
 
     Args:
         plan: The plan, whose every trip of every loop counts.
@@ -42,23 +43,28 @@ def timeline(
     end = end or 1e-6  # A step may have no work.
     load, edges = Load(lanes, lanes.events), np.linspace(start, end, _COLUMNS + 1)
 
-    ax = _canvas.canvas(ax, (9, 1.6 + 0.55 * len(lanes.names)))
-    heights = _HEIGHT * load.shares(start, end, _COLUMNS)
-    middles = np.arange(len(lanes.names))[::-1]
-    for name, middle, (beside, waited) in zip(lanes.names, middles, heights, strict=True):
+    names, shares = list(lanes.names), load.shares(start, end, _COLUMNS)
+    labels = {_canvas.BLUE: "compute", _canvas.SKY: "hidden", _canvas.ORANGE: "compute waits"}
+    if turns := lanes.turns:
+        idle = turns.shares(turns.idle, start, end, _COLUMNS)
+        names, shares = [*names, "bubble"], np.append(shares, [[idle, 0 * idle]], axis=0)
+        labels[_canvas.SILVER] = "idle stages"
+
+    ax = _canvas.canvas(ax, (9, 1.6 + 0.55 * len(names)))
+    middles = np.arange(len(names))[::-1]
+    for name, middle, (beside, waited) in zip(names, middles, _HEIGHT * shares, strict=True):
         floor = middle - _HEIGHT / 2
         ax.axhspan(floor, floor + _HEIGHT, color=_canvas.PALE, alpha=0.3, lw=0, zorder=0)
-        colour = _canvas.BLUE if name == "compute" else _canvas.SKY
+        colour = {"compute": _canvas.BLUE, "bubble": _canvas.SILVER}.get(name, _canvas.SKY)
         for low, own, paint in ((floor, beside, colour), (floor + beside, waited, _canvas.ORANGE)):
             # `ax.stairs` would walk every step to find the limits, which takes ten times as long.
             steps = StepPatch(low + own, edges, baseline=low, color=paint, lw=0, gid=name)
             ax.add_artist(steps).set_snap(False)
-    ax.set_yticks(middles, lanes.names, size=7 if _canvas.is_narrow(ax) else 9)
+    ax.set_yticks(middles, names, size=7 if _canvas.is_narrow(ax) else 9)
     ax.set(xlim=(start, end), ylim=(-0.5, len(middles)), xlabel="Predicted time in the step")
     _mark_loops(ax, load, middles[0] + 0.5)
     _canvas.in_seconds(ax.xaxis)
     _canvas.set_title(ax, f"One step on {_canvas.name_of(planned.network.machine)}")
-    labels = {_canvas.BLUE: "compute", _canvas.SKY: "hidden", _canvas.ORANGE: "compute waits"}
     _canvas.set_legend(ax, [Patch(color=colour, label=x) for colour, x in labels.items()])
     return ax
 

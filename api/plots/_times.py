@@ -10,13 +10,16 @@ from matplotlib.axes import Axes
 from torusplan.plan import Plan
 from torusplan.planner.base.errors import InvalidTypeError, InvalidValueError
 from torusplan.planner.base.units import format_bytes, format_seconds
+from torusplan.planner.ir.operations import Op
 from torusplan.plots import _canvas
+from torusplan.reports.in_stages import stage_scan
 
 
 def time_breakdown(plan: Plan, *, ax: Axes | None = None) -> Axes:
     """Plot a step's compute, communication and transfers, for the plan and for its baselines.
 
-    Hidden communication runs beside compute, so it is a strip under that part of the bar.
+    Hidden communication runs beside compute, so it is a strip under that part of the bar. A
+    pipeline's bubble is a share of the other parts, so it is a strip above them.
     """
     _canvas.planned_of(plan)
     rows = plan.baselines()
@@ -32,6 +35,8 @@ def time_breakdown(plan: Plan, *, ax: Axes | None = None) -> Axes:
     if rows.transfer_seconds.any():
         waited, label = rows.exposed_transfer_seconds.to_numpy(), "exposed host transfers"
         parts.append(ax.barh(ys, waited, 0.5, compute + exposed, color=_canvas.PINK, label=label))
+    if bubble := plan.cost.bubble_seconds:
+        ax.barh(-0.32, bubble, 0.14, color=_canvas.SILVER, label="bubble, within the bar")
     points = 7 if _canvas.is_narrow(ax) else 9
     for y, row in enumerate(rows.itertuples()):
         label = format_seconds(row.step_seconds)
@@ -123,10 +128,20 @@ def _checked_plans(plans: object) -> list[Plan]:
 def _seconds_at_peak_rate(plan: Plan) -> float:
     """The time of the whole program's arithmetic, if it were split evenly.
 
-    Recomputation that the planner chose is a cost of the machine's size, so it is left out.
+    Recomputation that the planner chose is a cost of the machine's size, so it is left out. So
+    are a pipeline's idle ticks and padding layers.
     """
     computes, is_chosen = plan._planned.program.computes(), plan._source.freedom.recompute
     needed = (x for x in computes if not (is_chosen and x.op.is_repeat))
-    flops = sum(x.op.region.count * x.rule.flops for x in needed)
+    flops = sum(x.op.region.count * x.rule.flops * _useful_share(x.op, plan) for x in needed)
     machine = plan.mesh.priced_machine
     return flops / (machine.num_chips * machine.flops)
+
+
+def _useful_share(op: Op, plan: Plan) -> float:
+    if not (staging := plan._planned.graph.staging):
+        return 1.0
+    table = staging.timetable
+    if stage_scan(op):
+        return (1 - table.bubble) * table.layers / table.places
+    return 1.0 if staging.values.isdisjoint(op.results) else 1 / table.stages.size

@@ -65,11 +65,15 @@ class Shape(NamedTuple):
 
 
 class Strip(NamedTuple):
-    """Filled shapes on a band 1000 wide and 100 high, which is stretched to fit."""
+    """Filled shapes on a band 1000 wide and 100 high, which is stretched to fit.
+
+    Each of the `marks` is a place along the band, and the text that is centred there.
+    """
 
     label: str
     detail: str
     shapes: Sequence[Shape]
+    marks: Sequence[tuple[float, str]] = ()
 
 
 class Chart(NamedTuple):

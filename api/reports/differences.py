@@ -83,6 +83,7 @@ def changed_traffic(before: Iterable[Collectives], after: Iterable[Collectives])
 
 def _headline(summary: Summary) -> dict[str, Any]:
     keys = "fingerprint machine mesh memory_limit_bytes predicted scheme keeping"
+    keys += " pipelining" * bool(summary.pipelining)
     data = to_data(summary)
     return {key: data[key] for key in keys.split()}
 
@@ -94,7 +95,11 @@ def _verdict(before: Summary, after: Summary) -> str:
     return (
         f"Predicted step time: {change_text(old.step_seconds, new.step_seconds)}. "
         f"Peak memory: {change_text(old.peak_bytes, new.peak_bytes)}."
-    )
+    ) + " The pipeline differs." * (_pipeline_text(before) != _pipeline_text(after))
+
+
+def _pipeline_text(summary: Summary) -> str:
+    return str(summary.staged or "none")
 
 
 def _figures(before: Summary, after: Summary) -> Section:
@@ -120,12 +125,19 @@ def _figures(before: Summary, after: Summary) -> Section:
         ]
     if before.keeping or after.keeping:
         figures.append(("recomputation", _recomputation_seconds, format_seconds))
+    if before.staged or after.staged:
+        rows.insert(2, ["pipeline", _pipeline_text(before), _pipeline_text(after), ""])
+        figures.insert(1, ("bubble", _bubble_seconds, format_seconds))
     for name, figure, text in figures:
         old, new = figure(before), figure(after)
         rows.append([name, text(old), text(new), change_text(old, new)])
     return Section(
         "Predicted, per device", [Table(["", "before", "after", "change"], "tttn", rows)]
     )
+
+
+def _bubble_seconds(summary: Summary) -> float:
+    return summary.staged.bubble_seconds if summary.staged else 0.0
 
 
 def _recomputation_seconds(summary: Summary) -> float:

@@ -1,7 +1,7 @@
 """Gathers an explanation's figures, by solving again with one tensor in other layouts."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from jax.sharding import PartitionSpec
@@ -15,7 +15,10 @@ from torusplan.planner.program.planned import Planned
 from torusplan.planner.search.rivals import Comparer, Dims, Rival, Target
 from torusplan.reports.differences import changed_traffic
 from torusplan.reports.explanation import Answer, Option
+from torusplan.reports.in_stages import stage_weights
 from torusplan.reports.path_folding import fold_layers
+from torusplan.reports.pipeline_figures import pipelining_of
+from torusplan.reports.pipeline_sections import exchange_cause
 from torusplan.reports.subjects import forms_of_arguments, updates_of_state
 from torusplan.reports.summarise import figures, grouped, named, subjects
 from torusplan.reports.summary import Collectives
@@ -46,6 +49,7 @@ def answer(
     remarks = [_held(pin) for pin in pins[:1]]
     if subject.value.on_host:
         remarks.append("It lives in host memory.")
+    remarks += _in_pipeline(subject, planned)
     if source.schedule is not None:
         remarks.append("Every alternative recomputes and offloads the same values as the plan.")
     if pins:
@@ -89,6 +93,26 @@ def answer(
         _moving(alike, planned, comparer),
         subject.value.on_host,
     )
+
+
+def _in_pipeline(subject: _Subject, planned: Planned) -> Iterator[str]:
+    staging, pipelining = planned.graph.staging, pipelining_of(planned)
+    if not (staging and pipelining and (staged := pipelining.chosen)):
+        return
+    port, axis = subject.targets[0][0].port, staging.timetable.stages.axis
+    if any(x.port is port for own in stage_weights(planned.graph).values() for x in own):
+        dims = zip(subject.value.shape, subject.layout.dims, strict=True)
+        text = f"It is a weight of the layers, which run in stages over {staged.axis}"
+        if cause := exchange_cause(staged):
+            yield (
+                f"{text}. Since {cause}, it cannot be stored by stage, and each stage gets its own "
+                "layers once a step."
+            )
+        elif any(size == staged.layers and axes[:1] == (axis,) for size, axes in dims):
+            yield f"{text}. It is split by stage, so each stage stores its own layers."
+        else:
+            yield f"{text}. It is split by stage only for use, once a step."
+    yield "Every alternative keeps the plan's pipeline."
 
 
 def _held(pin: Pin) -> str:

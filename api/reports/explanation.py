@@ -4,11 +4,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from torusplan.planner.base.units import format_bytes, format_seconds
-from torusplan.reports.blocks import Document, Section, Table
+from torusplan.reports.blocks import Bullets, Document, Section, Table
 from torusplan.reports.differences import Traffic
 from torusplan.reports.page import Page
+from torusplan.reports.pipeline_sections import (
+    NOT_CONSIDERED,
+    stage_sentences,
+    trial_blocks,
+    verdict_text,
+)
 from torusplan.reports.report import collectives_table
-from torusplan.reports.summary import Collectives, Figures, Spec, to_data
+from torusplan.reports.summary import Collectives, Figures, Pipelining, Spec, to_data
 from torusplan.reports.wording import change_text, some, spec_text
 
 _TIE = 1e-9  # Of the step.
@@ -71,6 +77,22 @@ class Explanation(Page):
             title_of_moves = "Collectives on it and on its update (predicted totals)"
             sections.append(Section(title_of_moves, [collectives_table(answer.collectives)]))
         return cls._of(Document(title, subtitle, sections), to_data(answer))
+
+    @classmethod
+    def of_pipeline(cls, pipelining: Pipelining | None) -> "Explanation":
+        """Why a plan is pipelined, or is not."""
+        title, sections = "The plan has no pipeline", [Section("Why", [NOT_CONSIDERED])]
+        if pipelining:
+            why = [verdict_text(pipelining), *trial_blocks(pipelining.trials)]
+            sections = [Section("Why (predicted)" if pipelining.trials else "Why", why)]
+        if pipelining and (staged := pipelining.chosen):
+            title = f"The plan has {staged}"
+            bubble = f"The bubble takes {format_seconds(staged.bubble_seconds)} of the step."
+            sections.append(
+                Section("How (predicted)", [Bullets([*stage_sentences(staged), bubble])])
+            )
+        data = {"pipelining": pipelining and to_data(pipelining)}
+        return cls._of(Document(title, "", sections), data)
 
 
 def _reasons(answer: Answer, own: Figures) -> Iterator[str]:

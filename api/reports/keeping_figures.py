@@ -12,6 +12,7 @@ from torusplan.planner.program.instructions import Compute, Move
 from torusplan.planner.program.planned import Planned
 from torusplan.planner.program.tasks import transfer_seconds
 from torusplan.planner.rules.rule import Work
+from torusplan.reports.in_stages import weight_stacks
 from torusplan.reports.passes_apart import (
     Waiting,
     first_on_host,
@@ -42,6 +43,9 @@ def keeping_of(
         *_waiting(waiting, analysis, forms, link_seconds),
         *(_repeated(x, analysis) for x in repeats if x.op.results),
     ]
+    if staged := [x.source for x in planned.graph.root.controls() if x.timetable]:
+        # The two scans of layers that were unrolled have the lines of their first ops.
+        rows = [replace(x, scan=staged[0]) if x.scan in staged else x for x in rows]
     senders = {x.sender for x in waiting}
     leaf_seconds = sum((x for op, x in link_seconds.items() if op not in senders), 0.0)
     return Keeping(*source.freedom, _joined(rows), leaf_seconds, calls)
@@ -76,6 +80,7 @@ def _waiting(
     folds = fold_layers(dict.fromkeys(forms.values(), 0))
     patterns = {path: fold.pattern for fold in folds for path in fold.paths}
     values = {original_of(x.value, analysis) for x in waiting}
+    stacks = {original_of(x, analysis) for x in weight_stacks(analysis.graph)}
     for buffer, value, scan, sender in waiting:
         names, value = names_of(value, analysis), original_of(value, analysis)
         maker = maker_of(value)
@@ -84,6 +89,8 @@ def _waiting(
             what = LAYER_INPUT
         elif value in forms and _is_cast(value):
             what = f"a copy of {patterns[forms[value]]}"
+        elif value in stacks:
+            what = "the stages' copy of the weights"
         row = _row("offloaded" if buffer.value.on_host else "kept", what, names, maker.source, scan)
         yield replace(
             row,
@@ -114,7 +121,8 @@ def _row(
     if scan is None:
         return Activations(treatment, what, names, source)
     first = int(scan.params.get("first", 0))
-    layers = first, first + int(scan.params["length"]) - 1
+    count = scan.timetable.layers if scan.timetable else int(scan.params["length"])
+    layers = first, first + count - 1
     return Activations(treatment, what, names, source, scan.source, layers)
 
 

@@ -81,7 +81,8 @@ def _sentences(summary: Summary, keeping: Keeping) -> Iterator[str]:
     if keeping.offload and not summary.predicted.host_bytes:
         yield "Nothing is offloaded."
     if keeping.microbatches:
-        yield f"The planner chose {', and '.join(map(microbatches_text, keeping.microbatches))}."
+        calls = ", and ".join(map(microbatches_text, keeping.microbatches))
+        yield f"{'The plan runs' if summary.staged else 'The planner chose'} {calls}."
 
 
 def _rows(summary: Summary, activations: Sequence[Activations]) -> Iterator[list[str]]:
@@ -102,7 +103,8 @@ def _rows(summary: Summary, activations: Sequence[Activations]) -> Iterator[list
         shown = [x for x in lines[:_MOST_LINES] if costs[x] >= _NOTABLE_SHARE * total]
         shown = lines if len(lines) == len(shown) + 1 else shown
         part = "-".join(map(str, dict.fromkeys(layers))) + f" at {scan}" * (len(scans) > 1)
-        head = [part if scan else "no scan" * bool(scans), group[0].treatment]
+        outside = "outside" if summary.staged else "no scan"
+        head = [part if scan else outside * bool(scans), group[0].treatment]
         for line in shown:
             yield [*head, line, *_cells([x for x in group if x.source == line])]
         if rest := [x for x in group if x.source not in shown]:
@@ -141,8 +143,9 @@ def _frontier(summary: Summary) -> Section:
         for x in summary.frontier
     ]
     table = Table(["memory", "host memory", "step", "against plan"], "nnnn", rows).compact()
+    held = "layouts, pipeline" if summary.staged else "layouts"
     note = (
-        "The other rows are rough estimates, for this plan's layouts and microbatches. "
+        f"The other rows are rough estimates, for this plan's {held} and microbatches. "
         "plan.what_if(memory_limit=...) plans one in full."
     )
     return Section("Time against memory (estimated)", [table, note])

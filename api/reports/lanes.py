@@ -12,6 +12,7 @@ from torusplan.planner.hardware.mesh import physical_names
 from torusplan.planner.program.instructions import Nested
 from torusplan.planner.program.planned import Planned
 from torusplan.planner.program.replay import Event, events
+from torusplan.reports.turns import tick_loops, turns_of
 
 _Floats = NDArray[np.float64]
 CONTROL = "control"
@@ -23,12 +24,15 @@ class Lanes:
     Attributes:
         names: "compute" is the first, and "host link" the last.
         seconds: The end of the last event.
+        turns: A pipeline's ticks, which `tick_loops` run; None without one.
     """
 
     def __init__(self, planned: Planned) -> None:
         network, machine = planned.network, planned.network.machine
         self.events = events(planned.program, network, planned.overlaps)
         self.seconds = max((x.start + x.seconds for x in self.events), default=0.0)
+        self.tick_loops, staging = tuple(tick_loops(self.events)), planned.graph.staging
+        self.turns = turns_of(staging.timetable, self.tick_loops) if staging else None
         self._crossed = functools.cache(network.physical_axes)
         self._axes = [axis for axis, size in enumerate(machine.shape) if size > 1]
         links = [f"{physical_names(machine)[axis]} links" for axis in self._axes]

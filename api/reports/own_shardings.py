@@ -26,7 +26,10 @@ _MOST_PLACES = 8
 def own_baseline(source: Source, planned: Planned) -> list[Baseline]:
     """Under `constraints="baseline"`, the best plan that keeps to the program's own layout."""
     is_asked = source.settings.get("constraints") == "baseline"
-    if not is_asked or (written := as_written(source, source.mesh)) is None:
+    if not is_asked:
+        return []
+    source = source.in_form(source.form.unstaged) if source.form.stages else source
+    if (written := as_written(source, source.mesh)) is None:
         return []
     graph, mesh = written
     network = Network(mesh, planned.network.cost_model)

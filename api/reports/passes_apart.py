@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from torusplan.planner.analysis.analyser import Analysis
+from torusplan.planner.frontend.microbatches import LOOP_SCOPE
 from torusplan.planner.frontend.transfers import is_heavy_item
 from torusplan.planner.ir.graph import across_boundary
 from torusplan.planner.ir.operations import (
@@ -27,6 +28,7 @@ from torusplan.planner.ir.operations import (
 from torusplan.planner.keeping.directions import backward_items
 from torusplan.planner.program.instructions import Buffer, Program
 from torusplan.planner.rules.rule import Work
+from torusplan.reports.in_stages import is_buffer, kept_rows, stage_scan
 
 _COPIES = ("reduce_precision", "copy")  # JAX puts the first after each value that a policy saves.
 
@@ -36,7 +38,7 @@ class Waiting(NamedTuple):
 
     Attributes:
         value: What the program computed, of which the buffer may be a stack or a copy.
-        scan: The outermost scan that stacks it, if any does.
+        scan: The outermost scan that stacks it, if any does; in a pipeline, that of its stage.
         sender: The op that copies it to the host, if any does.
     """
 
@@ -54,18 +56,35 @@ def waiting_buffers(program: Program, analysis: Analysis) -> list[Waiting]:
             buffers[buffer.value].append(buffer)
     regions = [x.region for x in program.root.blocks()]
     found = [
-        _traced_back(max(buffers[value], key=lambda x: x.end - x.start))
-        for region in regions
-        for value in _waiting_in(region, analysis)
+        _traced_back(max(buffers[value], key=lambda x: x.end - x.start), row)
+        for value, row in _waiting_values(regions, analysis)
         if value in buffers
     ]
     # A recomputed scan may offload too. What is bound for a result of the program does not wait.
     results = {op.tensor for op in analysis.graph.results.values()}
-    hosted = [_traced_back(x) for x in program.buffers if x.host_bytes]
+    hosted = [_traced_back(x, x.value) for x in program.buffers if x.host_bytes]
     known = {None, *(x.sender for x in found)}
     known |= {x.sender for x in hosted if x.buffer.value in results}
     hosted.sort(key=lambda x: x.buffer.host_bytes)
     return [*found, *{x.sender: x for x in hosted if x.sender not in known}.values()]
+
+
+def _waiting_values(regions: list[Region], analysis: Analysis) -> Collection[tuple[Value, Value]]:
+    """Each, with the value that it holds. A pipeline's tables, sums and queues are no such."""
+    graph = analysis.graph
+    found = [x for region in regions for x in _waiting_in(region, analysis)]
+    if not graph.staging:
+        return [(x, x) for x in found]
+    # What the work before the layers leaves for its gradient is stacked for every microbatch.
+    loops = [x for x in graph.root.items if isinstance(x, Control) and _is_by_microbatch(x)]
+    ports = (port for loop in loops for port in loop.ports if port.role is Role.STACK)
+    stacks = {x.leave.tensor: x.results[0].tensor for x in ports if x.leave}
+    own = (x for x in found if x not in analysis.constants and not is_buffer(x, graph))
+    return ({x: x for x in own} | stacks | kept_rows(graph)).items()
+
+
+def _is_by_microbatch(control: Control) -> bool:
+    return control.kind == "scan" and LOOP_SCOPE in control.annotations.scope
 
 
 def _waiting_in(region: Region, analysis: Analysis) -> Iterator[Value]:
@@ -87,8 +106,8 @@ def _waiting_in(region: Region, analysis: Analysis) -> Iterator[Value]:
             yield from (x for x in values_made(item) if x in wanted and lives[x].stored)
 
 
-def _traced_back(buffer: Buffer) -> Waiting:
-    value, scan, sender = buffer.value, None, None
+def _traced_back(buffer: Buffer, value: Value) -> Waiting:
+    scan, sender = None, None
     while True:
         op, maker = value.producer, maker_of(value)
         if isinstance(op, Leave) and op.port.role is Role.STACK and isinstance(maker, Control):
@@ -96,7 +115,7 @@ def _traced_back(buffer: Buffer) -> Waiting:
         elif isinstance(op, Relay | Constraint):
             value, sender = next(op.values())[1], op if isinstance(op, ToHost) else sender
         else:
-            return Waiting(buffer, value, scan, sender)
+            return Waiting(buffer, value, stage_scan(op) or scan, sender)
 
 
 def original_of(value: Value, analysis: Analysis) -> Value:
@@ -148,7 +167,9 @@ def is_carried(value: Value) -> bool:
 
 
 def repeating_scan(op: Op) -> Control | None:
-    """The outermost scan of the backward pass that an op is in."""
+    """The outermost scan of the backward pass that an op is in, or else that of its stage."""
+    if scan := stage_scan(op):
+        return scan
     found, control = None, op.region.control
     while control:
         found = control if control.kind == "scan" and control.annotations.is_backward else found

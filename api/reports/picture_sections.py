@@ -4,19 +4,28 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from torusplan.planner.base.units import format_bytes, format_seconds
 from torusplan.reports.blocks import Bullets, Chart, Drawing, Section, Shape, Strip
 from torusplan.reports.loads import SPOKES
 from torusplan.reports.pictures import Lane, Links, Timeline, Traffic
 from torusplan.reports.summary import Summary
+from torusplan.reports.turns import BACKWARD, FORWARD, IDLE, Turns, turns_of
 
 # Okabe and Ito's colours, as in the plots. Those of traffic are viridis, the darkest busiest.
 _BLUE, _SKY, _ORANGE, _RED, _IDLE = "#0072B2", "#56B4E9", "#E69F00", "#D55E00", "#88888844"
 _BY_LOAD = ("#FDE725", "#7AD151", "#22A884", "#2A788E", "#414487")
+_BY_KIND = {FORWARD: _BLUE, BACKWARD: "#009E73", IDLE: "#AAAAAA"}
 _TICKS = (0, 0.25, 0.5, 0.75, 1)
 _WIDTH = 1000  # Of a strip, in its own units.
 _PITCH = 100  # From one chip to the next, in the drawing's units.
 _SAME = 0.01
+_COLUMNS = 400
+_MOST_STAGES = 16
+_MOST_CELLS = 300  # In a strip. More would be too narrow to see.
+_DIGIT_WIDTH = 9  # In a strip's units.
+_GAP = 1  # Likewise, to tell a cell from the next.
 _TIMELINE = (
     "A lane's height is the share of the time for which it is busy. A collective that crosses "
     "several axes is on the lane of each."
@@ -27,8 +36,13 @@ def picture_sections(summary: Summary) -> Iterator[Section]:
     """None for a report that was saved without pictures."""
     if not (pictures := summary.pictures):
         return
+    turns = None
+    if summary.staged and pictures.ticks:
+        turns = turns_of(summary.staged.timetable, pictures.ticks)
+        blocks = _stages(turns, pictures.timelines[0].seconds)
+        yield Section("Stages over the step (predicted)", blocks, drawn=True)
     if pictures.timelines:
-        blocks = [block for x in pictures.timelines for block in _timeline(x, summary)]
+        blocks = [block for x in pictures.timelines for block in _timeline(x, summary, turns)]
         yield Section("Timeline (predicted)", [*blocks, _TIMELINE], drawn=True)
     if pictures.memory.peak_bytes:
         yield Section("Memory over the step (predicted)", _memory(summary), half=True, drawn=True)
@@ -36,14 +50,48 @@ def picture_sections(summary: Summary) -> Iterator[Section]:
     yield Section(title, _traffic(pictures.traffic), half=True, drawn=True)
 
 
-def _timeline(timeline: Timeline, summary: Summary) -> tuple[str, Chart]:
+def _stages(turns: Turns, seconds: float) -> list[str | Chart]:
+    size, is_crowded = turns.kinds.shape[1], len(turns.starts) > _MOST_CELLS
+    shown = np.unique(np.linspace(0, size - 1, _MOST_STAGES).round().astype(int))
+    strips = [(_shares if is_crowded else _cells)(turns, x, seconds) for x in shown]
+    legend = [(colour, kind) for kind, colour in _BY_KIND.items() if (turns.kinds == kind).any()]
+    text = "The gaps are the work outside the layers, and transfers that the stages wait for."
+    text += " The numbers are microbatches." * any(x.marks for x in strips)
+    text += " The ticks are too many to draw, so a height is a share of the time." * is_crowded
+    text += f" Only {len(shown)} of the {size} stages are drawn." * (len(shown) < size)
+    return [Chart(strips, _times(seconds), legend), text]
+
+
+def _cells(turns: Turns, stage: int, seconds: float) -> Strip:
+    lefts, widths = (_WIDTH * x / seconds for x in (turns.starts, turns.seconds))
+    widths, digits = np.maximum(widths - _GAP, widths / 2), len(str(turns.microbatches.max()))
+    paths, marks = dict.fromkeys(_BY_KIND, ""), []
+    own = turns.kinds[:, stage], turns.microbatches[:, stage]
+    for left, width, kind, number in zip(lefts, widths, *own, strict=True):
+        paths[kind] += f"M{left:.4g} 0h{width:.3g}V100h-{width:.3g}z"
+        if kind != IDLE and width >= digits * _DIGIT_WIDTH:
+            marks.append((float(left + width / 2), str(number)))
+    shapes = [Shape(_BY_KIND[kind], path) for kind, path in paths.items() if path]
+    return Strip(f"stage {stage}", "", shapes, marks)
+
+
+def _shares(turns: Turns, stage: int, seconds: float) -> Strip:
+    every = (turns.shares(turns.kinds[:, stage] == x, 0, seconds, _COLUMNS) for x in _BY_KIND)
+    percents = [np.rint(100 * x).tolist() for x in every]
+    return Strip(f"stage {stage}", "", _stacked(percents, list(_BY_KIND.values())))
+
+
+def _times(seconds: float) -> list[str]:
+    return [format_seconds(x * seconds) if x else "0" for x in _TICKS]
+
+
+def _timeline(timeline: Timeline, summary: Summary, turns: Turns | None) -> tuple[str, Chart]:
     def strip(lane: Lane) -> Strip:
         colours = _BLUE if lane is timeline.lanes[0] else _SKY, _ORANGE
         busy = f"busy {format_seconds(lane.busy_seconds)}" if lane.busy_seconds else "idle"
         return Strip(lane.name, busy, _stacked((lane.beside, lane.waited), colours))
 
-    ticks = [format_seconds(x * timeline.seconds) if x else "0" for x in _TICKS]
-    strips = list(map(strip, timeline.lanes))
+    ticks, strips = _times(timeline.seconds), list(map(strip, timeline.lanes))
     if timeline.loop:
         text = (
             f"One trip of the {timeline.loop} that starts {format_seconds(timeline.start_seconds)} "
@@ -51,6 +99,11 @@ def _timeline(timeline: Timeline, summary: Summary) -> tuple[str, Chart]:
         )
         return text, Chart(strips, ticks)
     legend = [(_BLUE, "compute"), (_SKY, "hidden beside compute"), (_ORANGE, "compute waits")]
+    if turns and summary.staged:
+        idle = np.rint(100 * turns.shares(turns.idle, 0, timeline.seconds, _COLUMNS)).tolist()
+        bubble = format_seconds(summary.staged.bubble_seconds)
+        strips.append(Strip("bubble", bubble, _stacked([idle], [_BY_KIND[IDLE]])))
+        legend.append((_BY_KIND[IDLE], "share of the stages that are idle"))
     text = "The whole step:"
     if abs(timeline.seconds - summary.predicted.step_seconds) > _SAME * timeline.seconds:
         text = "The whole step, as this release predicts it. The other figures are the saved ones:"

@@ -11,6 +11,7 @@ from torusplan.planner.program.estimate import memory_profile
 from torusplan.planner.program.planned import Planned
 from torusplan.reports import loads
 from torusplan.reports.lanes import Lanes, Load, Loop, control_name
+from torusplan.reports.turns import TickLoop
 
 Percents = tuple[int, ...]
 
@@ -83,16 +84,17 @@ class Pictures:
     timelines: tuple[Timeline, ...]
     memory: Memory
     traffic: Traffic
+    ticks: tuple[TickLoop, ...] = ()
 
 
 def pictures_of(planned: Planned) -> Pictures:
     """Their size does not grow with the program, or with the machine beyond 32 chips a side."""
-    return Pictures(tuple(_timelines(planned)), _memory(planned), _traffic(planned))
-
-
-def _timelines(planned: Planned) -> Iterator[Timeline]:
-    """The step; and since its layers blur, one trip of each of the costliest innermost loops."""
     lanes = Lanes(planned)
+    return Pictures(tuple(_timelines(lanes)), _memory(planned), _traffic(planned), lanes.tick_loops)
+
+
+def _timelines(lanes: Lanes) -> Iterator[Timeline]:
+    """The step; and since its layers blur, one trip of each of the costliest innermost loops."""
     load, least_seconds = Load(lanes, lanes.events), _NOTABLE_SHARE * lanes.seconds
 
     def drawn(load: Load, seconds: float) -> tuple[Lane, ...]:

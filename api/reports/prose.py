@@ -25,6 +25,7 @@ _NAMED_SHARE = 0.25
 _NOTABLE_BYTES = 2**20  # Padding must save this much of a device, and this share of the peak.
 _NOTABLE_PEAK_SHARE = 0.001
 _MEANINGS = {
+    scheme.PIPELINE: "each runs its own layers, and passes microbatches on to the next",
     scheme.DATA: "the batch is split",
     scheme.FSDP: "the batch is split, and weights are stored split and gathered for use",
     scheme.ZERO: "the batch is split, and so is the state other than the weights",

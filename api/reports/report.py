@@ -13,6 +13,7 @@ from torusplan.reports.own_shardings import constraints_text
 from torusplan.reports.page import Page
 from torusplan.reports.path_folding import fold_trees
 from torusplan.reports.picture_sections import picture_sections
+from torusplan.reports.pipeline_sections import bubble_fact, pipeline_section
 from torusplan.reports.summary import (
     Accuracy,
     Baseline,
@@ -56,6 +57,8 @@ class Report(Page):
         document = Document(title, f"Machine: {summary.machine}", list(_sections(summary)))
         data = to_data(replace(summary, pictures=None))
         del data["pictures"]  # They are rounded, and only for drawing.
+        if not summary.pipelining:
+            del data["pipelining"]
         report = cls._of(document, data)
         report.summary = summary
         return report
@@ -71,6 +74,8 @@ def _sections(summary: Summary) -> Iterator[Section]:
     yield Section(f"Scheme: {summary.scheme.name}", [Bullets(summary.scheme.axes)], half=True)
     yield _baselines(summary)
     yield from _namesakes(summary)
+    if summary.pipelining:
+        yield pipeline_section(summary.pipelining)
     yield from keeping_sections(summary)
     yield Section("Assumptions", [Bullets(summary.assumptions)], half=True)
     yield _search(summary)
@@ -110,6 +115,7 @@ def _facts(summary: Summary) -> Facts:
     compute = f"{format_seconds(own.compute_seconds)} of compute"
     gap, floor = summary.floor_gap, f"no plan takes under {format_seconds(search.floor_seconds)}"
     which = "on this mesh" + " that keep the constraints" * bool(summary.constraints)
+    which += ", in this pipeline" * bool(summary.staged)
     if (keeping := summary.keeping) and (keeping.recompute or keeping.offload):
         which += ", with these values recomputed and offloaded"
     if search.bound_seconds is not None and search.gap <= gap + _ROUNDING:
@@ -120,6 +126,7 @@ def _facts(summary: Summary) -> Facts:
             Fact("Fits", fits, memory),
             *([_host_memory(summary)] if own.host_bytes else []),
             Fact("Step time", format_seconds(own.step_seconds), compute),
+            *([bubble_fact(summary.staged, own.step_seconds)] if summary.staged else []),
             *([_accuracy(summary.accuracy)] if summary.accuracy else []),
             *(_serving(summary.serving) if summary.serving else []),
             *([_tokens(summary.tokens)] if summary.tokens else []),
@@ -212,11 +219,14 @@ def _baselines(summary: Summary) -> Section:
     table = Table(header, f"tnnn{'n' * has_host}t", rows, bars=bars)
     is_chosen = SCHEDULE_AS_CHOSEN in summary.search.restrictions
     or_why = ", or passed it over to leave the compiler more room" * is_chosen
+    why = ", with no pipeline" if summary.staged else f": the search missed it{or_why}"
     warnings = [
-        f"{x.scheme} is predicted to be faster: the search missed it{or_why}."
+        f"{x.scheme} is predicted to be faster{why}."
         for x in summary.baselines
         if x.predicted.fits and x.predicted.step_seconds < own.step_seconds * _NOTABLY_FASTER
     ]
+    if summary.staged and summary.baselines:
+        warnings.insert(0, "No baseline is pipelined.")
     if not summary.baselines:
         warnings.append("The time limit left no time to price baselines; a loaded plan does so.")
     if any(x.scheme.startswith("nearest") for x in summary.baselines):

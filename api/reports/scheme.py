@@ -10,10 +10,12 @@ from torusplan.planner.base.layout import Shape, real_axes
 from torusplan.planner.ir.operations import Op, ShardMap, Value
 from torusplan.planner.program.instructions import Compute, Program
 from torusplan.planner.rules.rule import Work
+from torusplan.reports.in_stages import stage_weights
 
 DATA, FSDP, ZERO = "data parallel", "FSDP", "data parallel with split optimizer state"
 SEQUENCE, TENSOR, EXPERT = "sequence parallel", "tensor parallel", "expert parallel"
 SPLIT, MANUAL, REPLICATED = "split work", "manual", "replicated"
+PIPELINE = "pipeline stages"
 
 
 class AxisUse(NamedTuple):
@@ -37,15 +39,18 @@ def axis_uses(
     """
     arguments, batch = analysis.graph.arguments, set(batch_leaves(analysis))
     state = [op for op in arguments.values() if op not in batch]
-    from_state, rows = made_from(state, analysis), batch_dims(batch, analysis)
+    staging, layers = analysis.graph.staging, stage_weights(analysis.graph)
+    from_state, rows = made_from([*state, *layers], analysis), batch_dims(batch, analysis)
     working = [x for x in program.computes() if x.rule.flops * x.op.region.count]
     products = {x: i for x in working if (i := _weight_position(x, from_state)) is not None}
     operands = (x.op.operands[i] for x, i in products.items())
     weights = {arguments[forms[x]] for x in operands if isinstance(x, Value) and x in forms}
+    weights.update(op for own in layers.values() for op in own)
     shapes = {op.tensor.shape for op in weights}
     moments = [op for op in state if op not in weights and op.tensor.shape in shapes]
 
-    if any(op.tensor.shape[0] == 1 for op in batch):  # One example has no rows to split.
+    parts = staging.timetable.microbatches if staging else 1
+    if any(op.tensor.shape[0] == parts for op in batch):  # One example has no rows to split.
         rows = {value: set() for op in analysis.graph.ops for value in op.results}
     uses = {}
     for axis in real_axes(mesh_shape):
@@ -60,7 +65,8 @@ def axis_uses(
             )
         total = flops.total()
         shares = {kind: n / total for kind, n in flops.most_common()} if total else {}
-        uses[axis] = AxisUse(shares, weights_split)
+        is_stages = staging and axis == staging.timetable.stages.axis
+        uses[axis] = AxisUse({PIPELINE: 1.0} if is_stages else shares, weights_split)
     return uses
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torusplan.planner.analysis.analyser import Analysis
 from torusplan.planner.ir.graph import across_boundary
-from torusplan.planner.ir.operations import Leave, Op, Role, Value
+from torusplan.planner.ir.operations import AddRow, Leave, Op, Role, TakeRow, Value
 from torusplan.planner.rules.rule import Work
 
 UPDATE = "update of "
@@ -41,6 +41,8 @@ def _same_data(op: Op, analysis: Analysis) -> Iterator[Value]:
     """The values whose elements become an op's result one for one."""
     if op.name == "concatenate" and all(isinstance(x.producer, Leave) for _, x in op.values()):
         yield from (x for _, x in op.values())  # The rows of a scan that is in parts.
+    elif isinstance(op, TakeRow | AddRow):  # Their last operand only numbers the rows.
+        yield from (x for i, x in op.values() if i < len(op.operands) - 1)
     elif op.port is None:
         if len(op.results) == 1 and analysis.rules[op].work is not Work.MATMUL:
             yield from (x for _, x in op.values() if x.size == op.results[0].size)

@@ -17,9 +17,11 @@ from torusplan.planner.program.planned import Planned
 from torusplan.planner.search.roofline import Roofline
 from torusplan.reports import prose
 from torusplan.reports.accuracy import accuracy_of
+from torusplan.reports.in_stages import is_buffer, kept_rows, stage_weights
 from torusplan.reports.keeping_figures import keeping_of
 from torusplan.reports.kernels import kernels_of, unpriced
 from torusplan.reports.path_folding import fold_layers, fold_trees
+from torusplan.reports.pipeline_figures import pipelining_of
 from torusplan.reports.replication import Copied, copied_tensors, why_copied
 from torusplan.reports.scheme import axis_uses
 from torusplan.reports.subjects import UPDATE, forms_of_arguments, updates_of_state
@@ -99,6 +101,7 @@ def summarise(
         meshes=tuple(
             SolvedMesh(axes_of(x.mesh), x.step_seconds, x.peak_bytes) for x in planned.alternatives
         ),
+        pipelining=pipelining_of(planned),
     )
 
 
@@ -165,6 +168,8 @@ def axes_of(mesh: DeviceMesh) -> tuple[tuple[str, int], ...]:
 
 def _tokens(source: Source, planned: Planned, analysis: Analysis) -> Tokens | None:
     given = source.settings.get("tokens")
+    if planned.graph.staging and not given:  # In stages, the rows pass through buffers.
+        analysis = analyse(planned.graph.unstaged, habits_of(planned.network.machine))
     found = (given, None) if given else count_tokens(analysis)
     if not found or not planned.cost.step_seconds:
         return None
@@ -191,9 +196,15 @@ def _replicated(
     at_peak = {buffer.value for buffer in buffers_at_peak(planned.program)}
     leaves: dict[str, Copied] = {}
     inner: dict[tuple[str, Hashable], list[Copied]] = defaultdict(list)
+    kept, weights = kept_rows(graph), stage_weights(graph)
     for x in copied_tensors(planned, analysis):
         if x.op in paths:
             leaves[paths[x.op]] = x
+        elif x.value in kept:
+            name = f"the stages' copies of {kept[x.value].producer.description}"
+            inner[name, (str(x.value), x.layout)].append(x)
+        elif x.op in weights or is_buffer(x.value, graph):
+            continue
         elif x.value not in forms:  # A gathered weight is a collective's, and is listed there.
             inner[x.op.description, (str(x.value), x.layout)].append(x)
     kinds = {path: (str(x.value), x.layout, x.op not in graph.pins) for path, x in leaves.items()}

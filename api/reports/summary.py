@@ -10,6 +10,8 @@ from typing import Any, Literal
 import cattrs
 
 from torusplan.planner.hardware.compiler_options import CompilerOptions
+from torusplan.planner.ir.stages import ONE_BY_ONE, Stages, Timetable
+from torusplan.planner.pipelining.choices import Pipeline, Trial
 from torusplan.planner.solver import IlpSummary
 from torusplan.reports.pictures import Pictures
 
@@ -269,6 +271,55 @@ class TradeOff:
 
 
 @dataclass(frozen=True)
+class Staged:
+    """A plan's pipeline, with its predicted costs for one step.
+
+    Attributes:
+        holds_ends: Whether the head runs on the last stage, and not on the whole mesh.
+        ticks: Those of one pass, of which a stage is idle in `idle_share`.
+        slots: For how many ticks' activations a stage has room; 0 with no backward pass.
+        permute_seconds: Passing microbatches between stages.
+        other_seconds: All other collectives that cross the stages' axis.
+    """
+
+    stages: int
+    axis: str
+    microbatches: int
+    repeats: int
+    schedule: str
+    layers: int
+    padding_layers: int
+    unrolled: bool
+    holds_ends: bool
+    ticks: int
+    idle_share: float
+    bubble_seconds: float
+    slots: int
+    permute_seconds: float
+    exposed_permute_seconds: float
+    other_seconds: float
+    exposed_other_seconds: float
+
+    @property
+    def timetable(self) -> Timetable:
+        """Its axis is numbered 0, which changes no tick."""
+        stages = Stages(self.stages, 0, self.repeats, self.schedule == ONE_BY_ONE)
+        return Timetable(stages, self.microbatches, self.layers)
+
+    def __str__(self) -> str:
+        return str(Pipeline(self.stages, self.axis, self.microbatches, self.repeats, self.schedule))
+
+
+@dataclass(frozen=True)
+class Pipelining:
+    """The pipeline that was `chosen`, if any was. `reason` follows "because"."""
+
+    reason: str
+    trials: tuple[Trial, ...]
+    chosen: Staged | None
+
+
+@dataclass(frozen=True)
 class Compiler:
     """The options that the predictions assume, and the line that sets them at start-up."""
 
@@ -314,6 +365,12 @@ class Summary:
     compiler: Compiler | None = None
     pictures: Pictures | None = field(default=None, compare=False, repr=False)
     serving: Serving | None = None
+    pipelining: Pipelining | None = None
+
+    @property
+    def staged(self) -> Staged | None:
+        """The plan's pipeline, if it has one."""
+        return self.pipelining.chosen if self.pipelining else None
 
     @property
     def num_devices(self) -> int:

@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,9 +12,12 @@ from torusplan.planner.program.instructions import Compute, Instruction, Move
 from torusplan.planner.program.planned import Planned
 from torusplan.planner.program.replay import Event
 from torusplan.reports.lanes import CONTROL, Lanes, Load, control_name
+from torusplan.reports.turns import IDLE, Turns
 from torusplan.runtime.lowering.steps import axis_names
 
 _LOOPS = -1  # The lane of the controls.
+_BUBBLE = -2  # The lanes of the stages count down from this one.
+_STAGES_SHARE = 0.25  # Of the events, at most, for the stages to get a lane each.
 _NANOSECONDS = 1e9  # Perfetto's resolution.
 
 
@@ -28,13 +32,26 @@ class _Slice(NamedTuple):
 def trace_text(planned: Planned, max_events: int) -> str:
     """Every loop shows as many trips as keep the trace within `max_events`, but at least one."""
     lanes = Lanes(planned)
-    counts = range(1, max_events + 1)
-    shown = bisect.bisect(counts, max_events, key=lambda x: _count(lanes, lanes.events, x))
-    slices = _Slicer(planned, lanes, max(shown, 1)).slices(lanes.events, 0.0)
+    ticks = list(_ticks(lanes.turns, max_events)) if lanes.turns else []
+    counts, left = range(1, max_events + 1), max_events - len(ticks)
+    shown = bisect.bisect(counts, left, key=lambda x: _count(lanes, lanes.events, x))
+    slices = itertools.chain(_Slicer(planned, lanes, max(shown, 1)).slices(lanes.events, 0), ticks)
     title = f"One device of {planned.network.machine.name} (predicted)"
     head = {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": title}}
     lines = ",\n".join(map(json.dumps, [head, *_on_tracks(slices, lanes)]))
     return f'{{"displayTimeUnit": "ms", "traceEvents": [\n{lines}\n]}}\n'
+
+
+def _ticks(turns: Turns, max_events: int) -> Iterator[_Slice]:
+    """The ticks in which some stages are idle; and each stage's own, if there is room."""
+    size, has_room = turns.kinds.shape[1], turns.kinds.size <= _STAGES_SHARE * max_events
+    for start, seconds, kinds, numbers in zip(*(x.tolist() for x in turns), strict=True):
+        if idle := kinds.count(IDLE):
+            details = {"bubble_seconds": seconds * idle / size}
+            yield _Slice(_BUBBLE, start, seconds, f"{idle} of {size} stages idle", details)
+        for stage, kind in enumerate(kinds if has_room else ()):
+            name = kind if kind == IDLE else f"{kind} {numbers[stage]}"
+            yield _Slice(_BUBBLE - 1 - stage, start, seconds, name, {})
 
 
 def _count(lanes: Lanes, listed: Sequence[Event], shown: int) -> int:
@@ -102,10 +119,12 @@ def _on_tracks(slices: Iterator[_Slice], lanes: Lanes) -> Iterator[dict[str, Any
             if not row:
                 rows[x.lane].append(row)
             row.append((start, end, x))
+    below = sorted((x for x in rows if x <= _BUBBLE), reverse=True)
+    stages = [(x, "bubble" if x == _BUBBLE else f"stage {_BUBBLE - 1 - x}") for x in below]
     tracks = [
         (name + f" ({number + 1})" * bool(number), row)
-        for lane, name in [(_LOOPS, "loops"), *enumerate(lanes.names)]
-        for number, row in enumerate(rows[lane] or [[]] * (lane != _LOOPS))
+        for lane, name in [(_LOOPS, "loops"), *enumerate(lanes.names), *stages]
+        for number, row in enumerate(rows[lane] or [[]] * (lane >= 0))
     ]
     for number, (name, row) in enumerate(tracks, 2):  # Thread 1 would be marked as the main one.
         track = {"pid": 1, "tid": number}

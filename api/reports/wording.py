@@ -52,6 +52,11 @@ def change_text(before: float, after: float) -> str:
     return f"{change:+.{1 if abs(change) >= 0.001 else 3}%}"
 
 
+def counted(count: int, thing: str) -> str:
+    """As in `1 layer` or `2 layers`."""
+    return f"{count} {thing}{'s' * (count != 1)}"
+
+
 def some(items: Sequence[str], most: int) -> str:
     """The first few of a list, and how many more it has."""
     more = f" and {len(items) - most} more" if len(items) > most else ""

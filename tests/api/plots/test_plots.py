@@ -91,7 +91,7 @@ DRAW = {
 }
 
 
-@pytest.mark.parametrize("name", plots.__all__)
+@pytest.mark.parametrize("name", sorted({*plots.__all__} - {"stages"}))  # It needs a pipeline.
 def test_a_plot_draws_only_into_its_axes_and_refuses_other_things(name, plan):
     figure, settings = Figure(), matplotlib.rcParams.copy()
     ours, theirs = figure.subplots(2)
