@@ -19,8 +19,9 @@ from torusplan.planner.pipelining.choices import Pipeline, Trial, Verdict, descr
 from torusplan.planner.pipelining.layers import microbatch_loop
 from torusplan.planner.pipelining.obstacle import ObstacleError
 from torusplan.planner.pipelining.preparing import prepared
-from torusplan.planner.program.planned import Planned
-from torusplan.planner.search.choose import Terms
+from torusplan.planner.pipelining.staging import staged
+from torusplan.planner.program.planned import Alternative, Planned
+from torusplan.planner.search.choose import Terms, conclude
 from torusplan.planner.search.headroom import wary_seconds
 from torusplan.planner.search.plainest import NEAR
 from torusplan.planner.search.promising import Losses
@@ -37,7 +38,8 @@ _ESTIMATE_ERROR = 0.1  # A pipeline that is estimated to be slower by more than 
 _SOLVED_OPS = 6000  # The ops of all the pipelines that are solved. A third axis counts fourfold.
 _MOST_SOLVED = 3
 _MOST_LISTED = 5
-_BY_ESTIMATE = "the pipeline and its mesh are the best of those that a rough estimate favoured"
+_ANY_STAGES = Stages(size=2, axis=-1)
+_BY_ESTIMATE = "the bound is for this pipeline and mesh, of the few that a rough estimate favoured"
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class PipelineSearch:
     terms: Terms
 
     def search(self, unpipelined: Callable[[], Found]) -> Found:
-        """The best plan found, with the `Verdict` on its pipeline.
+        """The best plan found, concluded, with the `Verdict` on its pipeline.
 
         Raises:
             InfeasibleError: No plan was found to fit.
@@ -69,7 +71,7 @@ class PipelineSearch:
         if self.wanted is not None:
             return self._as_wanted()
         try:
-            plain = unpipelined()
+            plain = self._concluded(unpipelined())
         except InfeasibleError as error:
             return self._in_place_of(error)
         try:
@@ -84,6 +86,9 @@ class PipelineSearch:
             reason = "that is predicted to take {}, against {} with no pipeline".format(*times)
             return _with_verdict(found, reason, [trials[0], own, *trials[1:]], plain[1])
         return _with_verdict(plain, _why_not(trials[0], own), [own, *trials], found and found[1])
+
+    def _concluded(self, found: Found) -> Found:
+        return found[0], conclude(found[1], self.terms)
 
     def _as_wanted(self) -> Found:
         try:
@@ -143,7 +148,8 @@ class PipelineSearch:
         source, wanted = self.first, self.wanted or Pipeline()
         if counts := self._open_counts():
             source = self.load(source.mesh, self._counts(like, counts[0]), AS_WRITTEN)
-        graph = prepared(source.graph, Stages(2, 0))
+        graph = prepared(source.graph, _ANY_STAGES)
+        staged(graph)  # An obstacle to every pipeline says more than an estimate would.
         guesser = Guesser(graph, source.mesh.priced_machine, source.freedom, self.terms)
         counts, layers = counts or [guesser.layers.loop.params["length"]], guesser.layers.count
         if wanted.microbatches not in (None, *counts):
@@ -160,10 +166,15 @@ class PipelineSearch:
             raise ObstacleError(f"its {layers} layers allow no pipeline of {wanted}")
         return sorted(found, key=lambda x: x.rank)
 
+    @property
+    def _chooses_freely(self) -> bool:
+        """A program's own shardings are written in the axes of one mesh."""
+        graph = self.first.graph
+        is_held = kept_constraints(self.first) or any(isinstance(x, ShardMap) for x in graph.ops)
+        return self.chooses_mesh and not (is_held or graph.pins)
+
     def _meshes(self, layers: int) -> list[tuple[DeviceMesh, int]]:
-        first, wanted = self.first, self.wanted or Pipeline()
-        is_held = kept_constraints(first) or any(isinstance(x, ShardMap) for x in first.graph.ops)
-        is_free = self.chooses_mesh and not (is_held or first.graph.pins)
+        first, wanted, is_free = self.first, self.wanted or Pipeline(), self._chooses_freely
         every = list(on_machine(first.mesh.priced_machine)) if is_free else on_mesh(first.mesh)
         found = [
             (mesh, axis)
@@ -203,11 +214,17 @@ class PipelineSearch:
             except InfeasibleError as error:
                 refusal = refusal or error
                 continue
+            if self._chooses_freely:
+                own = Alternative(source.mesh, found[1].cost.step_seconds, found[1].cost.peak_bytes)
+                found = found[0], replace(found[1], alternatives=(own,))
             solved[guess], form = found[1].cost.step_seconds, found[0].form
             if best is None or wary_seconds(found[1]) < wary_seconds(best[1]):
                 best, solved = found, {guess: solved[guess], **solved}
         if obstacle and not solved:
             raise obstacle
+        if best and best[1].cost.step_seconds < (1 + _ESTIMATE_ERROR) * (rival_seconds or math.inf):
+            best = self._concluded(best)
+            solved[next(iter(solved))] = best[1].cost.step_seconds
         trials = [Trial(str(_described(x)), seconds, True) for x, seconds in solved.items()]
         for guess in [x for x in varied if x not in solved][: _MOST_LISTED - len(solved)]:
             seconds = None if guess.excess_bytes else guess.seconds

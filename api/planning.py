@@ -166,7 +166,9 @@ def plan_sharding(
             plain = functools.partial(search_forms, source, whole, on_its_mesh, terms)
             wanted = pipeline if isinstance(pipeline, Pipeline) else None
             setting = (source, wanted, load, on_its_mesh, chooses_mesh, cost_model, terms)
-            read, best = plain() if pipeline is False else PipelineSearch(*setting).search(plain)
+            if pipeline is not False:
+                return Plan(*PipelineSearch(*setting).search(plain), premises)
+            read, best = plain()
             return Plan(read, conclude(best, terms), premises)
 
     options = {

@@ -312,7 +312,8 @@ def _add_search(parser: Parser) -> argparse._ArgumentGroup:
     add(
         "--pipeline",
         action=argparse.BooleanOptionalAction,
-        help="let the planner run the layers in stages; default: on for several slices or nodes",
+        help="let the planner run the layers in stages; default: on for several slices or nodes, "
+        "unless --rules is given",
     )
     add("--cost-model", **_one_of(("multiport", "classic")), help="default: multiport")
     add("--no-overlap", action="store_true", help="let no collective run beside compute")

@@ -61,6 +61,8 @@ def job_of(
         pins = {**own_pins, **pins}
     if options.pipeline is not None:
         keywords["pipeline"] = options.pipeline
+    elif getattr(options, "rules", None):  # Rules cannot state one.
+        keywords.setdefault("pipeline", False)
     search = {
         "mesh": mesh,
         "pins": pins,

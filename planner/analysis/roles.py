@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from torusplan.planner.analysis.analyser import Analysis
 from torusplan.planner.ir.graph import across_boundary
-from torusplan.planner.ir.operations import Argument, Enter, Op, Role, Value
+from torusplan.planner.ir.operations import Argument, Enter, Op, Role, TakeRow, Value
 from torusplan.planner.rules.rule import Work
 
 
@@ -110,7 +110,7 @@ def made_from(leaves: Iterable[Op], analysis: Analysis) -> set[Value]:
         if isinstance(op, Argument) and op.port.role is not Role.CARRY:
             made = op.port.enter is not None and op.port.enter.tensor in found
         else:
-            values = [value for _, value in op.values()]
+            values = [value for _, value in op.values()][: 1 if isinstance(op, TakeRow) else None]
             light = analysis.rules[op].work is not Work.MATMUL
             made = bool(values) and light and found.issuperset(values)
         found.update(op.results if made else ())

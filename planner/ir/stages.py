@@ -86,6 +86,11 @@ class Timetable(NamedTuple):
         return 1 - self.microbatches * self.stages.repeats / self.ticks
 
     @property
+    def useful_share(self) -> float:
+        """The share of a stage's work that is neither idle nor on padding."""
+        return self.microbatches * self.layers / (self.ticks * self.places)
+
+    @property
     def slots(self) -> int:
         """For how many ticks' work a stage has room to keep what the backward pass needs.
 

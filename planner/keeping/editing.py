@@ -100,7 +100,7 @@ def finished(root: Region, graph: Graph, hosted: Collection[str] = ()) -> Graph:
         copies.setdefault(op.origin, op)
 
     def moved(value: Value) -> Value:
-        op = copies.get(value.producer.id) if value.producer.id >= 0 else None
+        op = copies.get(value.producer.id) if value.producer in graph.dag else None
         return op.results[value.producer.results.index(value)] if op else value
 
     pins = {leaves[path]: graph.pins[op] for path, op in graph.leaves.items() if op in graph.pins}

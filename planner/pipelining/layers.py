@@ -23,7 +23,7 @@ from torusplan.planner.keeping.directions import can_repeat
 from torusplan.planner.pipelining.obstacle import ObstacleError
 from torusplan.planner.rules import rules_for
 
-NO_LOOP = "it does not call tp.microbatched on more than one row"
+NO_LOOP = "the step does not call tp.microbatched on more than one row"
 
 
 class Parts(NamedTuple):

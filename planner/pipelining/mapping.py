@@ -37,11 +37,16 @@ _KEYED = ("random_bits", "random_split", "random_fold_in")
 class Mapper:
     """Copies the items of one region, of whose values the `firsts` are by stage.
 
+    Only `useful_share` of the work that follows from those is on real data, and counts for MFU.
+
     Attributes:
         values: What stands for each value of the region. The caller gives those from outside.
     """
 
-    def __init__(self, body: Region, firsts: Sequence[Value], size: int) -> None:
+    def __init__(
+        self, body: Region, firsts: Sequence[Value], size: int, useful_share: float
+    ) -> None:
+        self._useful_share = useful_share
         self.values: dict[Value, Operand] = {}
         self._size, self._varying = size, _following(body, firsts) if firsts else set()
 
@@ -79,6 +84,8 @@ class Mapper:
 
     def _op(self, op: Op, scope: Scope) -> None:
         _check(op)
+        share = op.annotations.mfu_share * self._useful_share
+        scope.builder.annotations = op.annotations._replace(mfu_share=share)
         if op.primitive is None:
             new = self._as_it_is(op, scope)
             assert isinstance(new, Op)
@@ -140,8 +147,8 @@ class Mapper:
             for port, like in zip(leaving, types, strict=True)
         ]
         results = new.finish([ports[x] for x in leaving], types)
-        for port, op, made in zip(leaving, old.leaves, results, strict=True):
-            assert isinstance(made, Value)
+        for port, op, result in zip(leaving, old.leaves, results, strict=True):
+            made = scope.builder.value(result, old.source)
             if self._varies(port):
                 is_stack = port.role is Role.STACK
                 made = scope.by_stage(scope.apply(_swapped, (), made) if is_stack else made)

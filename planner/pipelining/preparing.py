@@ -84,8 +84,9 @@ def _narrower(whole: Value, readers: list[Op]) -> Any:
     """The one narrower float that all the readers cast it to, if there is one."""
     types = {x.results[0].dtype if x.name == "convert_element_type" else None for x in readers}
     dtype = types.pop() if len(types) == 1 else None
-    is_float = dtype is not None and jnp.issubdtype(dtype, jnp.floating)
-    return dtype if is_float and dtype.itemsize < whole.dtype.itemsize else None
+    if dtype is None or not jnp.issubdtype(dtype, jnp.floating):
+        return None
+    return dtype if dtype.itemsize < whole.dtype.itemsize else None
 
 
 def _cast(dtype: Any, array: Any) -> Any:

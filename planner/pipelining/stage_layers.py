@@ -96,7 +96,7 @@ class _Trip:
     def _mapper(self, scan: Control, ports: list[Port], fresh: Mapping[Port, Value]) -> Mapper:
         given = {x.arguments[0].tensor: self._argument(x, fresh) for x in ports}
         firsts = [old for old, new in given.items() if new in self._scope.staged]
-        mapper = Mapper(scan.bodies[0], firsts, self._size)
+        mapper = Mapper(scan.bodies[0], firsts, self._size, self._table.useful_share)
         mapper.values.update(given)
         return mapper
 

@@ -90,7 +90,7 @@ class _Writer:
         read |= {*sent, *self._unsummed}
         shared = Shared(layers, table, self._steady_operands(), read, terms)
         self._passes = {scan: Pass(scan, shared) for scan in layers.scans}
-        self._makers: dict[Item, Pass | Part] = {**self._passes}
+        self._makers: dict[Item, Pass | Part] = {x.scan: x for x in self._passes.values()}
 
     def write(self) -> dict[Value, Value]:
         """Returns what stands for each result of the loop."""

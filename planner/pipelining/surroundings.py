@@ -25,7 +25,7 @@ class Steady:
 
     def __init__(self, layers: Layers, scope: Scope, mapper: Mapper | None = None) -> None:
         self._body, self._scope = layers.body, scope
-        self._mapper = mapper or Mapper(layers.body, (), 1)
+        self._mapper = mapper or Mapper(layers.body, (), 1, 1.0)
 
     def __call__(self, operand: Operand) -> Operand:
         """What stands for one."""
@@ -63,7 +63,7 @@ class Part:
         self._layers, self._makers = layers, makers
         carries = ports_of(follows.scan, Role.CARRY) if follows else []
         firsts = [x.leave.tensor for x in carries if x.leave]
-        self._mapper = Mapper(layers.body, firsts, number.shape[0])
+        self._mapper = Mapper(layers.body, firsts, size := number.shape[0], 1 / size)
         self._steady = Steady(layers, scope, self._mapper)
 
     def copy(self, items: Sequence[Item]) -> None:

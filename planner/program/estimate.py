@@ -146,7 +146,6 @@ class _Tally:
         self.network, self.replayer = network, replayer
         self.compute_seconds = self.flops = self.model_flops = 0.0
         self.transfer_seconds = self.waited_seconds = self.bubble_seconds = 0.0
-        self._useful_share = 1.0
         self.collectives: list[Collective] = []
 
     def block(self, block: Block, parts: Sequence[Part], outer_runs: int) -> None:
@@ -171,7 +170,7 @@ class _Tally:
                 if item.rule.flops:
                     self.flops += item.device_flops(self.network.mesh.shape)
                 if not item.op.is_repeat:
-                    share = item.op.annotations.mfu_share * self._useful_share
+                    share = item.op.annotations.mfu_share
                     self.model_flops += count * item.rule.useful_flops * share
                 if item.strategy.collectives:
                     hidden = runs * task.link_seconds - exposed[item]
@@ -189,9 +188,7 @@ class _Tally:
             self._bodies(nested)
             return
         seconds, known = self.compute_seconds + self.waited_seconds, len(self.collectives)
-        self._useful_share = (1 - table.bubble) * table.layers / table.places
         self._bodies(nested)
-        self._useful_share = 1.0
         seconds = self.compute_seconds + self.waited_seconds - seconds
         seconds += sum(x.seconds - x.hidden_seconds for x in self.collectives[known:] if x.charged)
         self.bubble_seconds += table.bubble * seconds

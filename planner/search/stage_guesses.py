@@ -184,7 +184,7 @@ def _seconds(network: Network, kind: str, nbytes: float, axes: Axes) -> float:
 def _adding_up(layers: Layers, graph: Graph) -> set[Op]:
     """The ops that add the layers' gradients to their totals, which each stage does instead."""
     stacks = [x.leave for scan in layers.scans[1:] for x in ports_of(scan, Role.STACK)]
-    return downstream(graph.dag, stacks)
+    return downstream(graph.dag, filter(None, stacks))
 
 
 def _is_one_argument(stack: Value, graph: Graph) -> bool:

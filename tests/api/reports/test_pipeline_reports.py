@@ -328,7 +328,7 @@ def test_the_program_is_exported_but_rules_are_refused():
         (False, False),
         (False, True),
         (True, False),
-        pytest.param(True, True, marks=pytest.mark.xfail(raises=IndexError, strict=False)),
+        (True, True),
     ],
 )
 @pytest.mark.parametrize("constraints", ["keep", "baseline"])

@@ -1,5 +1,6 @@
 """What each process of `test_processes.py` runs: `process_jobs.py JOB RANK PORT FOLDER`."""
 
+import itertools
 import os
 import sys
 import time
@@ -13,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import torusplan as tp
 from torusplan import collectives
+from torusplan.planner.ir.stages import SCHEDULES
 
 JOB, RANK, PORT, FOLDER = sys.argv[1], int(sys.argv[2]), sys.argv[3], Path(sys.argv[4])
 PATIENT_SECONDS = 120
@@ -113,6 +115,23 @@ def together():
     for check in (check_barrier, check_collectives, check_training, check_mismatches, check_cache):
         check(comm)
         passed(check.__name__)
+
+
+def pipelines():
+    """The stages lie across the processes: one in each, or two."""
+    sys.path.append(str(Path(__file__).parents[2]))
+    from stacked_programs import program
+
+    comm, random = connect(), np.random.default_rng(0)
+    for schedule, shape in itertools.product(SCHEDULES, ((2, 2), (4, 1))):
+        count, layers = int(random.choice([2, 3, 4, 6])), int(random.integers(8, 11))
+        step, arrays = program("everything", layers)
+        mesh = tp.DeviceMesh(shape, ("stage", "other"), tp.Machine(shape, flops=1e5))
+        wanted = tp.Pipeline(axis="stage", microbatches=count, schedule=schedule)
+        plan = tp.plan_sharding(step, *arrays, mesh=mesh, pipeline=wanted, comm=comm)
+        assert (plan.pipeline.stages, plan.pipeline.schedule) == (shape[0], schedule)
+        assert plan.verify(*arrays)
+        passed(f"{schedule}_{shape[0]}")
 
 
 def dies():

@@ -56,6 +56,13 @@ def test_two_processes_plan_train_and_communicate(tmp_path):
     assert done == {f"check_{name}.{rank}" for name in CHECKS for rank in (0, 1)}
 
 
+@pytest.mark.slow
+def test_every_schedule_equals_one_device_across_two_processes(tmp_path):
+    with running("pipelines", tmp_path) as processes:
+        assert [process.wait(300) for process in processes] == [0, 0], logs(tmp_path)
+    assert len(list(tmp_path.glob("*_[24].[01]"))) == 12
+
+
 def test_the_manuals_script_trains_and_moves_no_argument(tmp_path):
     script = script_from_docs("multi-host.md", "train.py", tmp_path)
     script.write_text(TWO_DEVICES + script.read_text() + NOTHING_MOVES)
