@@ -34,7 +34,7 @@ from torusplan.source import Source
 NO_PIPELINE = "no pipeline"
 
 _NOTABLE_LOSS = 0.05  # Of the step. Few pipelines have a smaller bubble.
-_ESTIMATE_ERROR = 0.1  # A pipeline that is estimated to be slower by more than this is not solved.
+_NEAR_SHARE = 0.1  # What is within this share of the best, or of the memory limit, may yet win.
 _SOLVED_OPS = 6000  # The ops of all the pipelines that are solved. A third axis counts fourfold.
 _MOST_SOLVED = 3
 _MOST_LISTED = 5
@@ -71,7 +71,7 @@ class PipelineSearch:
         if self.wanted is not None:
             return self._as_wanted()
         try:
-            plain = self._concluded(unpipelined())
+            plain = unpipelined()
         except InfeasibleError as error:
             return self._in_place_of(error)
         try:
@@ -79,7 +79,9 @@ class PipelineSearch:
             guesses = self._guesses(plain[0])
             found, trials, _ = self._best_of(guesses, plain[0], plain[1].cost.step_seconds)
         except ObstacleError as obstacle:
-            return _with_verdict(plain, str(obstacle), [])
+            return _with_verdict(self._concluded(plain), str(obstacle), [])
+        if found is None or _is_near(plain[1], found[1]):
+            plain = self._concluded(plain)
         own = Trial(NO_PIPELINE, plain[1].cost.step_seconds, True)
         if found and wary_seconds(found[1]) * (1 + NEAR) < wary_seconds(plain[1]):
             times = (format_seconds(x[1].cost.step_seconds) for x in (found, plain))
@@ -222,7 +224,7 @@ class PipelineSearch:
                 best, solved = found, {guess: solved[guess], **solved}
         if obstacle and not solved:
             raise obstacle
-        if best and best[1].cost.step_seconds < (1 + _ESTIMATE_ERROR) * (rival_seconds or math.inf):
+        if best:
             best = self._concluded(best)
             solved[next(iter(solved))] = best[1].cost.step_seconds
         trials = [Trial(str(_described(x)), seconds, True) for x, seconds in solved.items()]
@@ -241,12 +243,18 @@ class PipelineSearch:
         return self.load(mesh, counts, form._replace(stages=stages._replace(holds_ends=False)))
 
     def _may_win(self, guess: Guess, first: Guess, rival_seconds: float | None) -> bool:
-        if guess.excess_bytes > _ESTIMATE_ERROR * self.terms.limit_bytes:
-            return False
-        return guess.seconds < (1 + _ESTIMATE_ERROR) * min(first.seconds, rival_seconds or math.inf)
+        """The estimates run low, so one that does not beat the rival is not solved."""
+        most_seconds = min((1 + _NEAR_SHARE) * first.seconds, rival_seconds or math.inf)
+        may_fit = guess.excess_bytes <= _NEAR_SHARE * self.terms.limit_bytes
+        return may_fit and guess.seconds < most_seconds
 
     def _in_any_form(self, source: Source) -> Found:
         return search_forms(source, self.solve, self.solve, self.terms)
+
+
+def _is_near(own: Planned, rival: Planned) -> bool:
+    """Whether a plan may yet win, once it is concluded."""
+    return wary_seconds(own) < (1 + _NEAR_SHARE) * wary_seconds(rival)
 
 
 def _varied(guesses: list[Guess]) -> Iterator[Guess]:

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.sharding import PartitionSpec as P
 from stacked_programs import program
 
 import torusplan as tp
@@ -103,8 +102,7 @@ def test_a_fixed_count_of_microbatches_is_kept():
 def test_it_pipelines_where_nothing_else_fits():
     """Only the layers divide by the devices, and a scan needs those whole."""
     args, options = deep(rows=6, width=255), {"mesh": nodes(1e12), "donate_argnums": 0}
-    limit = tp.plan_sharding(*args, pipeline=tp.Pipeline(), **options).cost.peak_bytes
-    plan = tp.plan_sharding(*args, memory_limit=limit, **options)
+    plan = tp.plan_sharding(*args, memory_limit="3MiB", **options)
     assert plan.pipeline
     assert "no plan without a pipeline was found to fit" in reason(plan)
 
