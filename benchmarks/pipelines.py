@@ -11,6 +11,7 @@ link rates and batches. The exit status is 1 if a target is missed.
 import argparse
 import dataclasses
 import itertools
+import os
 import sys
 from typing import Any, NamedTuple
 
@@ -25,22 +26,28 @@ MOST_OF_UNPIPELINED = 0.6
 MOST_OF_GPIPE = 1.0
 LEAST_ROUNDS = 3
 COUNTS_BY_HAND = 3  # The largest counts of microbatches, whose bubbles are the smallest.
-RACE = {"rates": ["200mbit"], "batches": [16], "rounds": 15}
-SWEEP = {"rates": ["100mbit", "500mbit", "2gbit", "10gbit"], "batches": [2, 8, 32], "rounds": 7}
-# The learning rate is TINY's, which is large enough that a wrong gradient shows in the next loss.
-DEEP = dataclasses.replace(
-    transformer.TINY,
-    length=64,
-    vocab_size=128,
-    width=128,
-    ffn_width=512,
-    num_layers=12,
-    num_heads=2,
-    num_kv_heads=2,
-    head_width=64,
-    scan=True,
-    microbatches=None,
-)
+RACE = {"rates": ["200mbit"], "batches": [16], "rounds": 7}
+SWEEP = {"rates": ["100mbit", "500mbit", "2gbit", "10gbit"], "batches": [2, 4, 16], "rounds": 5}
+HEAD_WIDTH = 64
+
+
+def deep(width, batch_size, checkpoint):
+    """The learning rate is TINY's, which is large enough that a wrong gradient shows in a loss."""
+    return dataclasses.replace(
+        transformer.TINY,
+        batch_size=batch_size,
+        length=width // 2,
+        vocab_size=128,
+        width=width,
+        ffn_width=4 * width,
+        num_layers=12,
+        num_heads=width // HEAD_WIDTH,
+        num_kv_heads=width // HEAD_WIDTH,
+        head_width=HEAD_WIDTH,
+        scan=True,
+        microbatches=None,
+        checkpoint=checkpoint,
+    )
 
 
 class Arrays(NamedTuple):
@@ -54,7 +61,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--sweep", action="store_true", help="check the planner's choices")
     parser.add_argument("--rates", nargs="+", help="as tc writes them")
-    parser.add_argument("--batches", nargs="+", type=int, help=f"of {DEEP.length} tokens a row")
+    parser.add_argument(
+        "--batches", nargs="+", type=int, help="rows of half as many tokens as --width"
+    )
+    parser.add_argument("--width", type=int, default=256, choices=(128, 256, 384, 512))
     parser.add_argument("--rounds", type=int, help="timed steps of each close rival")
     parser.add_argument("--checkpoint", action="store_true", help="make the plans recompute layers")
     parser.add_argument("--verbose", action="store_true", help="print each plan's report")
@@ -62,13 +72,14 @@ def main():
     options = parsed(parser)
     if min(options.batches) < 2 or options.rounds < 1:
         parser.error("--batches must be at least 2, for two microbatches, and --rounds at least 1")
+    # Or each call faults its temporaries in afresh, which is hardest on a whole batch.
+    os.environ |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1"}
     return launch(options, work)
 
 
 def work(options):
     bench = Pipelines(*calibrated(options, 0.03), options)
-    model = dataclasses.replace(DEEP, checkpoint=options.checkpoint)
-    configs = [dataclasses.replace(model, batch_size=size) for size in options.batches]
+    configs = [deep(options.width, size, options.checkpoint) for size in options.batches]
     if options.sweep:
         print(
             "\n| Batch (ms a step) | Choice | No pipeline | Predicted | Best pipeline | Measured "
@@ -104,14 +115,17 @@ class Pipelines(Bench):
         counts = [x for x in range(2, rows + 1) if rows % x == 0][-COUNTS_BY_HAND:]
         forms = list(itertools.product(counts, POLICIES))
         plans = [self.planned(config, pipeline) for pipeline in (True, False)]
+        # Small parts stay in a CPU's cache, which the planner does not know.
+        plans.append(self.planned(dataclasses.replace(config, microbatches=counts[0]), False))
         seconds = self.timed(config, plans, [gpipe(config, bind(self.mesh), *x) for x in forms])
         names = [f"Plan: {described(plans[0])}", "Plan with pipeline=False"]
+        names += [f"The same, held to {counts[0]} microbatches"]
         names += [f"Hand-written GPipe, {x} microbatches, {policy}" for x, policy in forms]
         predicted = [ms(plan.cost.step_seconds) for plan in plans] + [""] * len(forms)
         print(f"\n| Batch of {rows} (ms a step) | Measured | Predicted |\n|---|---|---|")
         for cells in zip(names, map(ms, seconds), predicted, strict=True):
             print(f"| {' | '.join(cells)} |")
-        ours, unpipelined, *by_hand = seconds
+        ours, unpipelined, by_hand = seconds[0], min(seconds[1:3]), seconds[3:]
         ratios = [
             ("no pipeline", ours / unpipelined, MOST_OF_UNPIPELINED),
             ("the best hand-written GPipe", ours / min(by_hand), MOST_OF_GPIPE),
