@@ -1,4 +1,4 @@
-"""`plan_sharding`: the whole pipeline."""
+"""`plan_sharding`: every step from a program to its plan."""
 
 import dataclasses
 import functools

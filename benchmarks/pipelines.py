@@ -72,8 +72,8 @@ def main():
     options = parsed(parser)
     if min(options.batches) < 2 or options.rounds < 1:
         parser.error("--batches must be at least 2, for two microbatches, and --rounds at least 1")
-    # Or each call faults its temporaries in afresh, which is hardest on a whole batch.
-    os.environ |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1"}
+    # A thread's own arena keeps no large buffer, so a whole batch would fault its own in afresh.
+    os.environ |= {"MALLOC_ARENA_MAX": "1"}
     return launch(options, work)
 
 

@@ -191,3 +191,17 @@ def test_the_audit_finds_a_scans_gathers_beside_its_products():
     assert ahead.overlap.kept_share > 0.9
     assert serial.overlap.kept_share is None
     assert serial.overlap.hidden_seconds < 0.1 * ahead.overlap.hidden_seconds
+
+
+@pytest.mark.parametrize(
+    ("schedule", "limit"), [("1f1b", None), ("circular", None), ("gpipe", "13GiB")]
+)
+def test_a_pipeline_compiles_to_its_collectives_and_its_memory(schedule, limit):
+    """Under the limit, activations wait in host memory."""
+    step, args, options = load_model("llama3-8b", batch=32, length=4096, checkpoint=False)
+    mesh = tp.DeviceMesh((4, 8), ("node", "gpu"), "h100-32")
+    options |= {"pipeline": tp.Pipeline(4, "node", 8, None, schedule), "memory_limit": limit}
+    plan = tp.plan_sharding(step, *args, mesh=mesh, **options)
+    audit = plan.audit(tp.compile_only_devices(mesh.machine))
+    assert bool(plan.cost.host_bytes) == bool(limit)
+    assert audit.compiled_peak_bytes == pytest.approx(plan.cost.peak_bytes, rel=0.2)
