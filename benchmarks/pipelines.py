@@ -78,7 +78,7 @@ def main():
 
 
 def work(options):
-    bench = Pipelines(*calibrated(options, 0.03), options)
+    bench = Pipelines(*calibrated(options, 0.1), options)
     configs = [deep(options.width, size, options.checkpoint) for size in options.batches]
     if options.sweep:
         print(

@@ -69,9 +69,14 @@ class Timetable(NamedTuple):
         return math.ceil(self.layers / (self.stages.size * self.stages.repeats))
 
     @property
+    def width(self) -> int:
+        """The layers that all the stages together run in one tick."""
+        return self.chunk * self.stages.size
+
+    @property
     def places(self) -> int:
         """The layers of all the chunks. Those past the last real one change nothing."""
-        return self.chunk * self.stages.size * self.stages.repeats
+        return self.width * self.stages.repeats
 
     @property
     def ticks(self) -> int:
@@ -88,7 +93,7 @@ class Timetable(NamedTuple):
     @property
     def useful_share(self) -> float:
         """The share of a stage's work that is neither idle nor on padding."""
-        return self.microbatches * self.layers / (self.ticks * self.places)
+        return self.microbatches * self.layers / (self.ticks * self.width)
 
     @property
     def slots(self) -> int:

@@ -18,15 +18,19 @@ def inner_type(port: Port) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(port.shape, port.ops()[0].tensor.dtype)
 
 
-def put(scope: Scope, key: Hashable, depth: int, rows: Value, numbers: Value) -> None:
+def put(
+    scope: Scope, key: Hashable, depth: int, rows: Value, numbers: Value, **params: bool
+) -> None:
     """Write a row for each stage into a variable, in which each has `depth` of them."""
     buffer = scope.get(key, _buffer_type(depth, rows))
-    scope.set(key, scope.add(PutRow, buffer, buffer, rows, numbers))
+    scope.set(key, scope.add(PutRow, buffer, buffer, rows, numbers, **params))
 
 
-def take(scope: Scope, key: Hashable, depth: int, like: Any, numbers: Value) -> Value:
+def take(
+    scope: Scope, key: Hashable, depth: int, like: Any, numbers: Value, **params: bool
+) -> Value:
     """The rows that `put` wrote there."""
-    return scope.add(TakeRow, like, scope.get(key, _buffer_type(depth, like)), numbers)
+    return scope.add(TakeRow, like, scope.get(key, _buffer_type(depth, like)), numbers, **params)
 
 
 def _buffer_type(depth: int, rows: Any) -> jax.ShapeDtypeStruct:

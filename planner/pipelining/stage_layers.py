@@ -90,7 +90,7 @@ class _Trip:
             if whole.on_host:
                 hosted[port] = row
             else:
-                put(scope, ("kept", port), self._depth, row, self._slots())
+                put(scope, ("kept", port), self._depth, row, self._slots(), is_kept=True)
         return hosted
 
     def _mapper(self, scan: Control, ports: list[Port], fresh: Mapping[Port, Value]) -> Mapper:
@@ -125,7 +125,7 @@ class _Trip:
             return scope.by_stage(scope.row(tick.transfer(ToDevice, tick.row(waiting))))
         if row in self._layers.steady_inside:
             return self._remade.by_stage(row, scope)
-        return take(scope, ("kept", port), self._depth, like, self._slots())
+        return take(scope, ("kept", port), self._depth, like, self._slots(), is_kept=True)
 
     @functools.cached_property
     def _remade(self) -> Mapper:

@@ -1,4 +1,8 @@
-"""Reads and writes one row of each stage's own part of a buffer."""
+"""Reads and writes one row of each stage's own part of a buffer.
+
+A row that `is_kept` for the backward pass costs what a scan's does: its maker's write and its
+reader's read. Any other, such as a layer's weights in every tick, is priced as a copy.
+"""
 
 from typing import Any
 
@@ -8,7 +12,7 @@ from jax import lax
 from torusplan.planner.ir.operations import AddRow, Op, PutRow, TakeRow
 from torusplan.planner.rules.rule import Rule, RuleMaker, Shard, Work, by_position, make_rule
 
-_UNREAD = 1e-12  # The share of a buffer that is read when a row is only written.
+_NONE = 1e-12  # As a share of what is read or written, which is divided by.
 
 
 def _taken(buffer: Any, numbers: Any) -> Any:
@@ -40,13 +44,15 @@ def _take(op: Op) -> Rule:
     def local(shard: Shard) -> Any:
         return _taken(*shard.operands)
 
-    return make_rule(op, *by_position(op), Work.LOOP, local=local, touches=2)
+    work = Work.VIEW if op.params.get("is_kept") else Work.LOOP
+    return make_rule(op, *by_position(op), work, local=local, touches=2)
 
 
 def _write(op: Op) -> Rule:
     adds, (buffer, rows, _) = isinstance(op, AddRow), op.operands
     share = rows.shape[0] / buffer.shape[0]
-    read = share if adds else _UNREAD
+    shares = {0: share if adds else _NONE, 3: share}
+    shares = dict.fromkeys(range(4), _NONE) if op.params.get("is_kept") else shares
     return make_rule(
         op,
         *by_position(op),
@@ -54,7 +60,7 @@ def _write(op: Op) -> Rule:
         adds * share * op.results[0].size,
         linear=[(0, 1)] * adds,
         local=lambda shard: (_added if adds else _put)(*shard.operands),
-        read_shares=lambda _: {0: read, 3: share},
+        read_shares=lambda _: shares,
     )
 
 

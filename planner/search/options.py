@@ -59,7 +59,7 @@ class StretchOptions:
         self._numbers = {item: item_number(item) for item in stretch.repeatable}
         self._runs = next(iter(stretch.needed)).producer.region.count
         if table := stretch.timetable:
-            self._runs = table.ticks * table.places
+            self._runs = table.ticks * table.width
         seconds = list(map(rates.seconds, stretch.items))
         self._made_at = dict(zip(stretch.items, itertools.accumulate(seconds), strict=True))
         self._forward_seconds = sum(seconds)
@@ -149,8 +149,8 @@ class StretchOptions:
         held = waiting = trips * self._stretch.copies
         coming = int(bool(self._stretch.pair))  # The next trip's.
         if table := self._stretch.timetable:  # Each stage works, and whole ticks come and go.
-            held, waiting = table.slots * table.places, table.ticks * table.places
-            coming, working_bytes = 2 * table.places, table.stages.size * working_bytes
+            held, waiting = table.slots * table.width, table.ticks * table.width
+            coming, working_bytes = 2 * table.width, table.stages.size * working_bytes
         device_bytes = held * kept_bytes + coming * host_bytes + working_bytes
         device_bytes *= self._rates.heap_share
         return Option(Schedule((policy,)), seconds, device_bytes, waiting * host_bytes)

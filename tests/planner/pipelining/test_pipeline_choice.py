@@ -14,6 +14,7 @@ from support import slow_mesh
 from torusplan import ops
 from torusplan.cli import main
 from torusplan.models import transformer
+from torusplan.planner.search.menu import Freedom, Menu
 
 WIDTH = 256
 
@@ -80,6 +81,7 @@ def test_the_priced_bubble_is_the_closed_form(schedule, repeats):
     ticks, layer_flops = 8 * repeats + 3, 6 * (64 // 8) * WIDTH**2
     assert plan.pipeline == wanted._replace(axis="node")
     assert plan.cost.bubble_seconds / plan.cost.step_seconds == pytest.approx(3 / ticks, rel=0.03)
+    assert plan.cost.model_flops == pytest.approx(8 * 8 * layer_flops / 4)
     products = plan.ops.query("op == 'dot_general'").seconds.sum()
     assert products == pytest.approx(ticks * 8 / (4 * repeats) * layer_flops / 1e9)
     assert plan.collectives.query("kind == 'permute'")["count"].sum() == 2 * ticks
@@ -93,6 +95,17 @@ def test_one_forward_one_backward_keeps_no_more_for_more_microbatches():
 
     growth = {x: np.divide(kept_bytes(x, 12), kept_bytes(x, 4)) for x in ("gpipe", "1f1b")}
     assert growth["gpipe"].min() > 2 > 1.25 > growth["1f1b"].max()
+
+
+@pytest.mark.parametrize(("schedule", "repeats"), [("gpipe", 1), ("circular", 4), ("1f1b", 1)])
+def test_the_choice_of_what_to_keep_knows_what_the_stages_hold(schedule, repeats):
+    wanted = tp.Pipeline(2, None, 8, repeats, schedule)
+    plan = tp.plan_sharding(*deep(16, 8192), mesh=nodes(1e9), pipeline=wanted, recompute=True)
+    menu = Menu(plan._source.unscheduled().graph, plan.mesh.machine, Freedom(True), True)
+    (node,) = (x for x in menu.even_offer.nodes if x.current.schedule.policies[0].loop >= 0)
+    puts = (op for op in menu.running.graph.ops if op.name == "put_row" and op.params)
+    kept = {op.operands[1].producer.origin: op.results[0].nbytes / 2 for op in puts}
+    assert node.current.device_bytes == pytest.approx(sum(kept.values()), rel=0.05)
 
 
 def test_a_fixed_count_of_microbatches_is_kept():
