@@ -243,7 +243,7 @@ class PipelineSearch:
         return self.load(mesh, counts, form._replace(stages=stages._replace(holds_ends=False)))
 
     def _may_win(self, guess: Guess, first: Guess, rival_seconds: float | None) -> bool:
-        """The estimates run low, so one that does not beat the rival is not solved."""
+        """One whose estimate does not beat the rival could gain little, and takes long."""
         most_seconds = min((1 + _NEAR_SHARE) * first.seconds, rival_seconds or math.inf)
         may_fit = guess.excess_bytes <= _NEAR_SHARE * self.terms.limit_bytes
         return may_fit and guess.seconds < most_seconds

@@ -42,6 +42,8 @@ _EARLIER_FORM = "the other meshes were solved for an earlier choice of what to k
 def search_source(source: Source, network: Network, terms: Terms, chooses_mesh: bool) -> Found:
     """The best plan found, with the best schedule for it if the planner may choose one."""
     source = source.unscheduled()
+    if source.form.stages:  # A tick is short, so the lowest price invites gathers that cannot hide.
+        terms = replace(terms, hidden_prices=terms.hidden_prices[-2:])
     menu = any(source.freedom) and menu_of(source, terms)
     if not menu:
         return _search_layouts(source, network, terms, chooses_mesh)

@@ -143,5 +143,5 @@ def _useful_share(op: Op, plan: Plan) -> float:
         return 1.0
     table = staging.timetable
     if stage_scan(op):
-        return (1 - table.bubble) * table.layers / table.places
+        return table.useful_share
     return 1.0 if staging.values.isdisjoint(op.results) else 1 / table.stages.size

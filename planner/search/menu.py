@@ -20,7 +20,7 @@ from torusplan.planner.frontend.transfers import can_offload
 from torusplan.planner.hardware.compiler import habits_of
 from torusplan.planner.hardware.machine import Machine
 from torusplan.planner.ir.graph import Graph
-from torusplan.planner.ir.operations import Op, values_made
+from torusplan.planner.ir.operations import Control, Op, values_made
 from torusplan.planner.keeping.rewrite import rewritten
 from torusplan.planner.keeping.schedule import STRAIGHT, Policy, Schedule
 from torusplan.planner.keeping.stretches import Stretch
@@ -204,7 +204,9 @@ class Menu:
             current = own.of(schedule)
             if not plan:  # An even split's profile leaves no gaps in the heap.
                 current = current._replace(device_bytes=current.device_bytes / rates.heap_share)
-            nodes.append(Node(options, current, *_span(stretch, times)))
+            span = _span(stretch, times)
+            span = _with_ticks(*span, analysis) if stretch.timetable else span
+            nodes.append(Node(options, current, *span))
         for paths in self._groups:
             options = leaf_options(paths, rates)
             nodes.append(Node(options, options[paths[0] in schedule.leaves], 0, length))
@@ -228,6 +230,13 @@ def _span(stretch: Stretch, times: dict[int, list[int]]) -> tuple[int, int]:
     stop = min(of(op for ops in stretch.needed.values() for op in ops), default=0)
     made = of(x.producer for item in stretch.items for x in values_made(item))
     return max((time for time in made if time < stop), default=stop), stop + 1
+
+
+def _with_ticks(start: int, stop: int, analysis: Analysis) -> tuple[int, int]:
+    """The stages' buffers are made after the loop before the first tick, and outlast the last."""
+    loops = (x for x in analysis.graph.root.items if isinstance(x, Control))
+    ends = [analysis.order.spans[x][1] + 2 for x in loops]
+    return max((x for x in ends if x <= start), default=0), min(x for x in ends if x >= stop)
 
 
 def _leaf_groups(analysis: Analysis) -> list[list[str]]:
