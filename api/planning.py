@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from torusplan.counts import search_counts
 from torusplan.front_ends import load_source
+from torusplan.pipeline_candidates import Candidates
 from torusplan.pipelines import PipelineSearch
 from torusplan.plan import Plan
 from torusplan.planner.base.errors import InvalidTypeError, InvalidValueError
@@ -116,15 +117,13 @@ def plan_sharding(
     asked = {name: x for name, x in locals().items() if name not in _NOT_FOR_OTHER_PLANS}
     _check_options(while_trips, constraints, overlap=overlap, recompute=recompute, offload=offload)
     tokens = None if tokens is None else checked_count(tokens, "tokens")
-    pipeline = checked_request(pipeline)
     deadline = None if time_limit is None else _deadline(time_limit)
     chooses_mesh = isinstance(mesh, Machine | str | os.PathLike)
     mesh, machine_note = _resolve_mesh(mesh, machine, bool(pins), comm)
     usable_bytes = Network(mesh, cost_model).machine.device_usable_bytes
     limit_bytes = usable_bytes if memory_limit is None else parse_bytes(memory_limit)
 
-    if pipeline is None:
-        pipeline = has_islands(mesh.priced_machine)
+    request = checked_request(has_islands(mesh.priced_machine) if pipeline is None else pipeline)
 
     argnums = (state_argnums, donate_argnums, static_argnums, static_argnames)
     call = Call(args, kwargs, *argnums, constraints=constraints, tokens=tokens, names=names)
@@ -164,10 +163,12 @@ def plan_sharding(
             whole = functools.partial(with_any_counts, terms)
             on_its_mesh = functools.partial(search, terms, keeps_mesh=True)
             plain = functools.partial(search_forms, source, whole, on_its_mesh, terms)
-            wanted = pipeline if isinstance(pipeline, Pipeline) else None
-            setting = (source, wanted, load, on_its_mesh, chooses_mesh, cost_model, terms)
-            if pipeline is not False:
-                return Plan(*PipelineSearch(*setting).search(plain), premises)
+            if request is not False:
+                wanted = Pipeline() if request is True else request
+                candidates = Candidates(source, wanted, load, chooses_mesh, cost_model)
+                ways = PipelineSearch(candidates, on_its_mesh, terms)
+                found = ways.best_of_all(plain) if request is True else ways.best_pipelined()
+                return Plan(*found, premises)
             read, best = plain()
             return Plan(read, conclude(best, terms), premises)
 
@@ -177,7 +178,7 @@ def plan_sharding(
         "cost_model": cost_model,
         "overlap": overlap,
         "time_limit": time_limit,
-        **({"pipeline": pipeline} if pipeline else {}),
+        **({"pipeline": request} if request else {}),
     }
     return solve_once(Request(source, source.mesh, options, load), solve, cache_dir, comm)
 

@@ -58,6 +58,8 @@ def why_copied(copied: Copied, planned: Planned, analysis: Analysis) -> str:
     for pin in planned.graph.pins_on(op):
         if room and all(pin.dims[dim] is not None for dim in room):
             return f"It is held by {pin.origin}."
+    if isinstance(op, Constant) and _is_timetable(op, planned):
+        return "It is the pipeline's timetable."
     if isinstance(op, Constant):
         return "The function closes over it. Pass it as an argument."
     if not room:
@@ -90,3 +92,9 @@ def _can_split(value: Value, axes: Axes, planned: Planned, analysis: Analysis) -
     own = [factor for dim in factors.results[op.results.index(value)] for factor in dim]
     left = [factors.sizes[x] // group_size(given[x] if given else (), shape) for x in own]
     return any(size % shape[axis] == 0 for size in left for axis in axes)
+
+
+def _is_timetable(constant: Op, planned: Planned) -> bool:
+    """The program has no such array of its own."""
+    own = (x.params["value"] for x in planned.graph.unstaged.ops if isinstance(x, Constant))
+    return not any(x is constant.params["value"] for x in own)

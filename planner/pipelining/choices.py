@@ -48,9 +48,9 @@ def described(table: Timetable, names: tuple[str, ...]) -> Pipeline:
     return Pipeline(stages.size, axis, table.microbatches, stages.repeats, stages.schedule)
 
 
-def checked_request(request: object) -> bool | Pipeline | None:
-    """The value of `pipeline=`."""
-    if request is None or isinstance(request, bool):
+def checked_request(request: object) -> bool | Pipeline:
+    """The value of `pipeline=`, once None has been settled."""
+    if isinstance(request, bool):
         return request
     if not isinstance(request, Pipeline):
         raise InvalidTypeError(

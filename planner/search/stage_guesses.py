@@ -6,7 +6,7 @@ the rest, with the weights whole or split there. No reported time comes from it 
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from torusplan.planner.analysis.analyser import analyse
@@ -16,7 +16,7 @@ from torusplan.planner.hardware.machine import Machine
 from torusplan.planner.hardware.network import Network
 from torusplan.planner.ir.graph import Graph, downstream, upstream
 from torusplan.planner.ir.operations import Argument, Op, Region, Role, Value
-from torusplan.planner.ir.stages import Stages, Timetable
+from torusplan.planner.ir.stages import Timetable
 from torusplan.planner.pipelining.holding import stretches_of
 from torusplan.planner.pipelining.layers import Layers, entering, microbatch_loop, ports_of
 from torusplan.planner.pipelining.totals import Totals
@@ -87,15 +87,6 @@ class Guesser:
             scale = count * machine.num_devices * heap_share(machine)
             added = [(x.seconds - cuts[0].seconds) * count * layers.count for x in cuts]
             self._cuts = [(scale * x.nbytes, y) for x, y in zip(cuts, added, strict=True)]
-
-    def guesses(self, network: Network, axis: int, counts: Sequence[int]) -> Iterator[Guess]:
-        """For every schedule on one mesh axis, with the fewest repeats for each length of chunk."""
-        size, layers = network.mesh.shape[axis], self.layers.count
-        most = math.ceil(layers / size)
-        repeats = {math.ceil(most / chunk) for chunk in range(1, most + 1)}
-        every = [Stages(size, axis, x) for x in sorted(repeats)]
-        every += [Stages(size, axis, alternates=True)] * (self.layers.backward is not None)
-        return (self.guess(network, Timetable(x, y, layers)) for x in every for y in counts)
 
     def guess(self, network: Network, table: Timetable) -> Guess:
         """For one pipeline."""

@@ -161,6 +161,7 @@ def one_layer(weights, x):
         (deep(body=with_rbg), "use Threefry keys"),
         ((outside, *deep()[1:]), "the gradient is taken outside"),
         ((one_layer, *deep()[1:]), "alike layers"),
+        (deep(body=lambda x, w: x.reshape(64, -1) @ w), "with 2 microbatches the step raises"),
         (deep(layers=1), "its 1 layers are fewer than the stages"),
     ],
 )
