@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from torusplan.planner.frontend.form import AS_WRITTEN, Form
-from torusplan.planner.frontend.microbatches import Counts, open_calls
+from torusplan.planner.frontend.microbatches import Counts, OpenCall, open_calls
 from torusplan.planner.hardware.mesh import DeviceMesh
 from torusplan.planner.hardware.network import Network
 from torusplan.planner.hardware.placement import divisors
-from torusplan.planner.ir.operations import ShardMap
+from torusplan.planner.ir.operations import Role, ShardMap
 from torusplan.planner.ir.stages import Stages, Timetable
 from torusplan.planner.pipelining.choices import Pipeline, described
-from torusplan.planner.pipelining.layers import microbatch_loop
+from torusplan.planner.pipelining.layers import entering, microbatch_loop, ports_of
 from torusplan.planner.pipelining.obstacle import ObstacleError
 from torusplan.planner.pipelining.preparing import prepared
 from torusplan.planner.pipelining.staging import staged
@@ -53,18 +53,16 @@ class Candidates:
 
     def check_microbatched(self) -> None:
         """Raise an `ObstacleError` if there can be no loop of microbatches. It traces nothing."""
-        if not self._open_counts:
+        if not self._open_calls:
             microbatch_loop(self.first.graph.root)
 
-    def ranked(self, like: Source, terms: Terms) -> list[Guess]:
+    def ranked(self, terms: Terms) -> list[Guess]:
         """The most promising first: the best for each schedule and each count of both kinds.
 
         Raises:
             ObstacleError: There is none.
         """
-        source, wanted = self.first, self.wanted
-        if counts := self._open_counts:
-            source = self._traced(source.mesh, like, counts[0], AS_WRITTEN)
+        (source, counts), wanted = self._probe, self.wanted
         graph = prepared(source.graph, _ANY_STAGES)
         staged(graph)  # An obstacle to every pipeline says more than an estimate would.
         guesser = Guesser(graph, source.mesh.priced_machine, source.freedom, terms)
@@ -85,32 +83,47 @@ class Candidates:
         return list(best.values())
 
     def loaded(self, guess: Guess, like: Source, form: Form) -> Source:
-        """The program in a pipeline. If its head cannot run on one stage, all share it."""
-        table, mesh = guess.timetable, guess.network.mesh
-        traced = functools.partial(self._traced, mesh, like, table.microbatches)
+        """The program in a pipeline. If its head cannot run on one stage, all share it.
+
+        The counts inside a microbatch are those of `like`, and shrink with it.
+        """
+        table, counts = guess.timetable, tuple(like.settings.get("microbatches", ()))
+        if self._probe[1]:
+            inner = (max(1, x * counts[0] // table.microbatches) for x in counts[1:])
+            counts = table.microbatches, *inner
+        traced = functools.partial(self._traced, guess.network.mesh, counts)
         if table.stages.holds_ends:
             with contextlib.suppress(ObstacleError):
                 return traced(form._replace(stages=table.stages))
         return traced(form._replace(stages=table.stages._replace(holds_ends=False)))
 
     @functools.cached_property
-    def _open_counts(self) -> list[int]:
-        """Those above 1 that the plan may choose from."""
-        calls = [x for x in open_calls(self.first.traced.jaxpr) if not (x.depth or x.axis)]
-        return divisors(math.gcd(*(x.rows for x in calls)))[1:] if calls else []
+    def _open_calls(self) -> list[OpenCall]:
+        calls = open_calls(self.first.traced.jaxpr)
+        return [x for x in calls if not (x.depth or x.axis) and x.rows > 1]
 
-    def _traced(self, mesh: DeviceMesh, like: Source, count: int, form: Form) -> Source:
-        """The counts inside a microbatch are those of `like`, and shrink with it."""
-        counts = tuple(like.settings.get("microbatches", ()))
-        if self._open_counts:
-            counts = count, *(max(1, x * counts[0] // count) for x in counts[1:])
+    @functools.cached_property
+    def _probe(self) -> tuple[Source, list[int]]:
+        """The program with a loop for every call, and the counts that are open to the largest."""
+        if not (calls := self._open_calls):
+            return self.first, []
+        fewest = math.lcm(*(divisors(x.rows)[1] for x in calls))
+        source = self._traced(self.first.mesh, (fewest,), AS_WRITTEN)
+        loop = microbatch_loop(source.graph.root)
+        parts = [entering(x).shape[:2] for x in ports_of(loop, Role.SLICE)]
+        own = (x.rows for x in calls if x.source == loop.source)
+        rows = (x for x in own if (math.gcd(x, fewest), x // math.gcd(x, fewest)) in parts)
+        return source, divisors(next(rows, 1))[1:]
+
+    def _traced(self, mesh: DeviceMesh, counts: Counts, form: Form) -> Source:
         try:
             return self.load(mesh, counts, form)
         except ObstacleError:
             raise
         except Exception as error:  # The user's code may need more rows, and fail in any way.
             cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]:.200}"
-            raise ObstacleError(f"with {count} microbatches the step raises {cause}") from error
+            parts = f"with {counts[0]} microbatches" if counts else "in stages"
+            raise ObstacleError(f"{parts} the step raises {cause}") from error
 
     def _meshes(self, layers: int) -> list[tuple[DeviceMesh, int]]:
         given, wanted = self.first.mesh, self.wanted

@@ -132,7 +132,7 @@ class PipelineSearch:
         """Solve those that may beat a rival. With None, one is solved however it looks."""
         if self.terms.expired and rival_seconds is not None:
             raise ObstacleError(_NO_TIME)
-        guesses = self.candidates.ranked(like, self.terms)
+        guesses = self.candidates.ranked(self.terms)
         plans: dict[Guess, Found | None] = {}
         refusal, obstacle, form, ops = None, None, AS_WRITTEN, 0
         for guess in guesses[:_MOST_SOLVED]:

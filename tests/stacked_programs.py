@@ -17,7 +17,7 @@ FEATURES = (
     *("carried key", "key of each row", "worst balance", "clipped inside", "shared weight"),
     *("branch by layer", "inner scan", "inner while", "checkpoint", "loss on every layer"),
     *("no gradient", "merged adapter", "two stacks", "bfloat16", "flag and counter", "offloads"),
-    *("rolled rows", "loss in a loop", "unrolled"),
+    *("rolled rows", "loss in a loop", "unrolled", "empty weight", "carry from outside"),
 )
 
 
@@ -28,6 +28,7 @@ def arrays_of(has, layers):
         return (random.normal(size=shape) / shape[-1] ** 0.5).astype("float32")
 
     stack = {"w": normal(layers, WIDTH, WIDTH), "b": normal(layers, WIDTH)}
+    stack |= {"none": np.zeros((layers, WIDTH, 0), "float32")} if has("empty weight") else {}
     others = {"table": normal(WORDS, WIDTH)}
     others |= {} if has("tied") else {"head": normal(WIDTH, WORDS)}
     others |= {"shared": normal(WIDTH, WIDTH)} if has("shared weight") else {}
@@ -46,6 +47,8 @@ def layer(has, params, batch, carry, row):
     if has("merged adapter"):
         w = w + 0.1 * w @ w.T
     y = checkpoint_name(x @ w, "product") + own["b"].astype(x.dtype)
+    if has("empty weight"):
+        y = y + x @ own["none"] @ own["none"].T
     if has("unit rows"):  # On the zeros of an idle stage this is NaN.
         y = y + x / jnp.linalg.norm(x, axis=-1, keepdims=True)
     if has("shared weight"):
@@ -69,6 +72,8 @@ def layer(has, params, batch, carry, row):
         y = jnp.where(batch["mask"], y, 0)
     if has("flag and counter"):
         y, flag, count = jnp.where(flag, y, -y) + count / 8, ~flag, count + 1
+    if has("carry from outside"):
+        y, flag = jnp.where(flag, y, -y), batch["tokens"][..., None] > 3
     x = x + jnp.tanh(y)
     return (x, key, (flag, count)), (jnp.mean(y.astype("float32") ** 2), x)
 

@@ -23,7 +23,7 @@ from torusplan.planner.keeping.directions import can_repeat
 from torusplan.planner.pipelining.obstacle import ObstacleError
 from torusplan.planner.rules import rules_for
 
-NO_LOOP = "the step does not call tp.microbatched on more than one row"
+NO_LOOP = "the step does not call tp.microbatched, or has just one microbatch"
 
 
 class Parts(NamedTuple):
@@ -91,7 +91,7 @@ def needed_for(values: Iterable[Value], region: Region) -> set[Item]:
     return found
 
 
-def following(first: Item) -> set[Item]:
+def waiting_for(first: Item) -> set[Item]:
     """The items of its region that wait for this one."""
     made, found = set(values_made(first)), set[Item]()
     for item in first.region.items:
@@ -162,16 +162,20 @@ class Layers:
     def parts(self) -> Parts:
         """What only the last part needs is left to it, so that it need not be kept."""
         last = self.scans[-1]
-        before = needed_for(values_read(self.forward), self.body)
-        after = following(last) if self.backward else set()
-        awaited = before | needed_for(values_read(last), self.body) | following(self.forward)
-        after |= needed_for((x for y in after for x in values_read(y)), self.body) - awaited
+        before = self._leading_to([self.forward])
+        after = waiting_for(last) if self.backward else set()
         others = [x for x in self.body.items if self._varies(x)]
+        may_wait = self._leading_to(after) - waiting_for(self.forward)
+        earlier = [x for x in others if x not in after and x not in may_wait]
+        after |= may_wait - self._leading_to([*earlier, *self.scans])
         return Parts(
             [x for x in others if x in before],
             [x for x in others if x not in before and x not in after],
             [x for x in others if x in after],
         )
+
+    def _leading_to(self, items: Iterable[Item]) -> set[Item]:
+        return needed_for((x for item in items for x in values_read(item)), self.body)
 
     def _varies(self, item: Item) -> bool:
         is_own = item in self.scans or isinstance(item, Argument | Result)

@@ -44,11 +44,24 @@ def _scanned(loop: Control) -> Layers:
     try:
         found = Layers(loop)
     except ObstacleError:
-        roll_layers(loop.bodies[0])
-        return Layers(loop)
+        return _rolled(loop)
     if flops_of(*found.scans) < _MOST_OF_IT * flops_of(loop):
         with contextlib.suppress(ObstacleError):
             roll_layers(loop.bodies[0])
+    return Layers(loop)
+
+
+def _rolled(loop: Control) -> Layers:
+    (body,) = loop.bodies
+    try:
+        roll_layers(body)
+    except ObstacleError:
+        inner = [x for x in body.items if isinstance(x, Control) and x.kind in ("scan", "while")]
+        if flops_of(*inner) <= _MOST_OF_IT * flops_of(loop):
+            raise
+        raise ObstacleError(
+            f"the loop at {inner[0].source} is not a lax.scan whose xs are the layers' weights"
+        ) from None
     return Layers(loop)
 
 

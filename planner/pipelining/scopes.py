@@ -81,6 +81,8 @@ class Scope:
 
     def add(self, kind: type[Op], like: Any, *given: Operand, **params: Hashable) -> Value:
         """Append one of the planner's own ops, with one result by stage."""
+        if 0 in like.shape:
+            return self.by_stage(self.apply(_zeros, (tuple(like.shape), like.dtype)))
         operands = list(map(self.bring, given))
         signature = (kind, tuple(params.items()), types_of(given))
         op = self.builder.add(kind, operands, self.source, params=params, signature=signature)
@@ -115,7 +117,7 @@ class Scope:
 
     def stack(self, row: Value) -> Value:
         """A value of this loop from all of its trips, for the scope around it."""
-        return stacked(self.control, row)
+        return stacked(self.control, self._here(row))
 
     def get(self, key: Hashable, like: Any, is_staged: bool = True) -> Value:
         """A variable's value, which has the type `like`."""
@@ -136,7 +138,7 @@ class Scope:
     def set(self, key: Hashable, value: Value) -> None:
         """Give a variable another value."""
         self.get(key, value, value in self.staged)
-        self._variables[key] = value
+        self._variables[key] = self._here(value)
 
     @contextlib.contextmanager
     def loop(
@@ -166,11 +168,12 @@ class Scope:
         assert self.region.control
         return self.region.control
 
+    def _here(self, value: Value) -> Value:
+        return self.builder.value(self.bring(value), self.source)
+
     def _passed_in(self, role: Role, value: Value) -> Value:
         assert self.outer
-        outside = self.outer.bring(value)
-        assert isinstance(outside, Value)
-        inside = passed_in(self.control, role, outside)
+        inside = passed_in(self.control, role, self.outer._here(value))
         return self.by_stage(inside) if role is Role.INPUT and value in self.staged else inside
 
 

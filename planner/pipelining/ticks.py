@@ -1,7 +1,7 @@
 """Writes one pass through the stages: a tick of it, and the ways into it and out of it.
 
 All that passes between a tick and the rest of the program lies in buffers that are split by stage,
-so a tick's only collective between stages is the permute of what the layers carry.
+so a tick need send nothing between stages but what the layers carry.
 """
 
 import jax
@@ -36,6 +36,7 @@ class Pass:
     def __init__(self, scan: Control, shared: Shared) -> None:
         self.scan, self._shared, self._table = scan, shared, shared.table
         self._size, self._is_backward = shared.table.stages.size, scan is not shared.layers.forward
+        self._ticking: Scope | None = None
         self.last = 0 if self._is_backward else self._size - 1
 
     def send(self, scope: Scope, number: Value, port: Port, given: Operand) -> None:
@@ -49,7 +50,7 @@ class Pass:
             rows = given
         else:
             rows = scope.apply(spread, [self._size], given)
-        if self._is_handed_over(port, self._is_backward):
+        if self._is_handed_over(port):
             scope.set(("in", port), scope.by_stage(rows))
         else:
             put(scope, ("in", port), self._table.microbatches, scope.by_stage(rows), number)
@@ -57,7 +58,7 @@ class Pass:
     def carried(self, scope: Scope, number: Value, port: Port) -> Value:
         """A carry after a microbatch's last layer. It is by stage, and right only on the `last`."""
         like = with_rows(self._size, inner_type(port))
-        if self._is_handed_over(port, not self._is_backward):
+        if scope is self._ticking:  # It left the last stage in this very trip.
             return scope.get(("state", port), like)
         return take(scope, ("out", port), self._table.microbatches + 1, like, number)
 
@@ -91,14 +92,14 @@ class Pass:
             scope.set(("state", port), scope.by_stage(start))
         write_chunk(self.scan, self._shared, scope, ticks, fresh)
         for port in (x for x in carries if x.leave and x.leave.tensor in self._shared.read):
-            if not self._is_handed_over(port, not self._is_backward):
-                slot = scope.lookup(np.where(ticks.is_busy, ticks.microbatch, table.microbatches))
-                state = scope.get(("state", port), fresh[port])
-                put(scope, ("out", port), table.microbatches + 1, state, slot)
+            slot = scope.lookup(np.where(ticks.is_busy, ticks.microbatch, table.microbatches))
+            state = scope.get(("state", port), fresh[port])
+            put(scope, ("out", port), table.microbatches + 1, state, slot)
+        self._ticking = scope
 
-    def _is_handed_over(self, port: Port, is_at_the_turn: bool) -> bool:
+    def _is_handed_over(self, port: Port) -> bool:
         """If passes alternate, a microbatch turns back in the trip in which it arrives."""
-        return self._table.stages.alternates and is_at_the_turn and port.role is Role.CARRY
+        return self._table.stages.alternates and self._is_backward and port.role is Role.CARRY
 
     def _stack_type(self, port: Port) -> jax.ShapeDtypeStruct:
         return with_rows(self._size, with_rows(self._table.places // self._size, inner_type(port)))
@@ -109,6 +110,6 @@ class Pass:
             rows = take(scope, ("in", port), count, self._stack_type(port), number)
             return scope.by_stage(scope.apply(joined, (), rows))
         like = with_rows(self._size, inner_type(port))
-        if self._is_handed_over(port, self._is_backward):
+        if self._is_handed_over(port):
             return scope.get(("in", port), like)
         return take(scope, ("in", port), count, like, number)

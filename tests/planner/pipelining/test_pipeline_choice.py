@@ -112,6 +112,20 @@ def test_a_fixed_count_of_microbatches_is_kept():
     assert tp.plan_sharding(*deep(count=16), mesh=nodes(3e6)).pipeline.microbatches == 16
 
 
+@pytest.mark.parametrize(("count", "rows"), [(None, 7), (8, 6), (8, 64)])
+def test_the_count_is_that_of_the_call_with_the_layers(count, rows):
+    own, *shapes = deep(count=count)
+
+    def step(weights, x):
+        return own(weights, x), tp.microbatched(jnp.mean, 0)(x[:rows])
+
+    options = {"mesh": nodes(3e6), "state_argnums": ()}
+    plan = tp.plan_sharding(step, *shapes, pipeline=tp.Pipeline(microbatches=8), **options)
+    assert plan.pipeline.microbatches == 8
+    with pytest.raises(ValueError, match="can be 8 only" if count else "can be 2, 4, 8"):
+        tp.plan_sharding(step, *shapes, pipeline=tp.Pipeline(microbatches=3), **options)
+
+
 def test_it_pipelines_where_nothing_else_fits():
     """Only the layers divide by the devices, and a scan needs those whole."""
     args, options = deep(rows=6, width=255), {"mesh": nodes(1e12), "donate_argnums": 0}
@@ -147,6 +161,13 @@ def outside(weights, x):
     return jax.grad(tp.microbatched(loss_of, 1))(weights, x)
 
 
+def indexed(weights, x):
+    def loss_of(weights, x):
+        return lax.fori_loop(0, 8, lambda i, x: jnp.tanh(x @ weights[i]), x).mean()
+
+    return tp.microbatched(jax.grad(loss_of), 1)(weights, x)
+
+
 def one_layer(weights, x):
     gradient = jax.grad(lambda w, x: jnp.square(jnp.tanh(x @ w) @ w).sum())
     return tp.microbatched(gradient, 1)(weights[0], x)
@@ -160,6 +181,7 @@ def one_layer(weights, x):
         (deep(body=until_small), "the while loop at test_pipeline_choice.py"),
         (deep(body=with_rbg), "use Threefry keys"),
         ((outside, *deep()[1:]), "the gradient is taken outside"),
+        ((indexed, *deep()[1:]), "whose xs are the layers' weights"),
         ((one_layer, *deep()[1:]), "alike layers"),
         (deep(body=lambda x, w: x.reshape(64, -1) @ w), "with 2 microbatches the step raises"),
         (deep(layers=1), "its 1 layers are fewer than the stages"),

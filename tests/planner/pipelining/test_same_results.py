@@ -2,12 +2,14 @@
 
 import dataclasses
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from stacked_programs import FEATURES, program
 
 import torusplan as tp
-from support import in_form, random_plan, slow_mesh
+from support import distinct, in_form, random_plan, slow_mesh
 from torusplan.models import _fused, transformer
 from torusplan.planner.ir.stages import SCHEDULES, Stages
 
@@ -39,6 +41,29 @@ def test_every_schedule_on_a_model_with_all_the_usual_parts(seed):
 @pytest.mark.parametrize(("seed", "feature"), list(enumerate(FEATURES)))
 def test_each_difficulty(seed, feature):
     check(*random_case(feature, seed))
+
+
+@pytest.mark.parametrize("holds_ends", [False, True])
+@pytest.mark.parametrize("alternates", [False, True])
+def test_what_the_forward_pass_carries_and_counts_is_there_after_the_backward_pass(
+    alternates, holds_ends
+):
+    def loss_of(weights, x):
+        def layer(carry, w):
+            y = jnp.tanh(carry[0] @ w)
+            return (y, carry[1] + jnp.mean(y**2)), None
+
+        y, balance = jax.lax.scan(layer, (x, 0.0), weights)[0]
+        return jnp.sum(y**2), balance
+
+    def of_microbatch(weights, x):
+        (loss, balance), grads = jax.value_and_grad(loss_of, has_aux=True)(weights, x)
+        count = (x > 0).sum()
+        return balance, loss / count, grads / count, grads / balance
+
+    arrays, step = (distinct(4, 8, 8), distinct(12, 8)), tp.microbatched(of_microbatch, 1, 6)
+    plan = tp.plan_sharding(step, *arrays, mesh=slow_mesh(2))
+    assert in_form(plan, stages=Stages(2, 0, 1, alternates, holds_ends)).verify(*arrays)
 
 
 @pytest.mark.slow
