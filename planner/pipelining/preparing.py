@@ -60,7 +60,8 @@ def _rolled(loop: Control) -> Layers:
         if flops_of(*inner) <= _MOST_OF_IT * flops_of(loop):
             raise
         raise ObstacleError(
-            f"the loop at {inner[0].source} is not a lax.scan whose xs are the layers' weights"
+            f"the loop at {inner[0].source} is not a lax.scan that carries a microbatch and whose "
+            "xs are the layers' weights"
         ) from None
     return Layers(loop)
 
