@@ -30,7 +30,7 @@ from torusplan.planner.search.roofline import Roofline
 _USABLE_SHARE = 0.92  # Of the limit. The rest is for the embedding, the head and what is gathered.
 _EXPOSED_MODEL = 0.5  # Of a product's own collectives, where any can be hidden.
 _EXPOSED_DATA = 0.15  # Of the weights' gathers and their gradients' reductions, likewise.
-_AXIS_PRICE = 0.04  # Of the step, for each mesh axis. A plainer mesh is solved sooner, and better.
+_AXIS_PRICE = 0.1  # Of the step, for each mesh axis. A plainer mesh is solved sooner, and better.
 
 
 class Guess(NamedTuple):
