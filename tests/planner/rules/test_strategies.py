@@ -25,7 +25,9 @@ def test_every_strategy_equals_one_device(row):
 
 def test_every_rule_has_a_row_and_every_row_a_rule():
     # Only a schedule makes a recall, so tests/planner/keeping runs that one in random layouts.
-    assert {row.name for row in ROWS} | {"recall"} == OWN | {x for x in RULES if isinstance(x, str)}
+    # Likewise for a pipeline's ops, and tests/planner/pipelining.
+    rewritten = {"recall", "take_row", "put_row", "add_row"}
+    assert {row.name for row in ROWS} | rewritten == OWN | {x for x in RULES if isinstance(x, str)}
 
 
 def test_few_rows_are_skipped():
