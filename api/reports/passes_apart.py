@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from torusplan.planner.analysis.analyser import Analysis
-from torusplan.planner.frontend.microbatches import LOOP_SCOPE
 from torusplan.planner.frontend.transfers import is_heavy_item
 from torusplan.planner.ir.graph import across_boundary
 from torusplan.planner.ir.operations import (
@@ -26,6 +25,7 @@ from torusplan.planner.ir.operations import (
     values_made,
 )
 from torusplan.planner.keeping.directions import backward_items
+from torusplan.planner.pipelining.layers import is_by_microbatch
 from torusplan.planner.program.instructions import Buffer, Program
 from torusplan.planner.rules.rule import Work
 from torusplan.reports.in_stages import is_buffer, kept_rows, stage_scan
@@ -76,15 +76,11 @@ def _waiting_values(regions: list[Region], analysis: Analysis) -> Collection[tup
     if not graph.staging:
         return [(x, x) for x in found]
     # What the work before the layers leaves for its gradient is stacked for every microbatch.
-    loops = [x for x in graph.root.items if isinstance(x, Control) and _is_by_microbatch(x)]
+    loops = [x for x in graph.root.items if isinstance(x, Control) and is_by_microbatch(x)]
     ports = (port for loop in loops for port in loop.ports if port.role is Role.STACK)
     stacks = {x.leave.tensor: x.results[0].tensor for x in ports if x.leave}
     own = (x for x in found if x not in analysis.constants and not is_buffer(x, graph))
     return ({x: x for x in own} | stacks | kept_rows(graph)).items()
-
-
-def _is_by_microbatch(control: Control) -> bool:
-    return control.kind == "scan" and LOOP_SCOPE in control.annotations.scope
 
 
 def _waiting_in(region: Region, analysis: Analysis) -> Iterator[Value]:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Container
 
-from torusplan.planner.ir.graph import to_networkx, upstream
+from torusplan.planner.ir.graph import through_ports, upstream
 from torusplan.planner.ir.operations import (
     Argument,
     Control,
@@ -17,7 +17,7 @@ from torusplan.planner.ir.operations import (
 
 def remove_dead_ops(root: Region) -> None:
     """Drop the ops and ports that no result or effect needs. The root keeps its arguments."""
-    dag = to_networkx(root)
+    dag = through_ports(root)
     needed = [
         op
         for op in dag
@@ -27,8 +27,6 @@ def remove_dead_ops(root: Region) -> None:
         inside = (item for body in control.bodies for item in body.items)
         dag.add_edges_from((control, item) for item in inside)
         for port in control.ports:
-            feeders = [*port.results, *filter(None, [port.enter])]
-            dag.add_edges_from((x, op) for op in port.ops() if op.results for x in feeders)
             dag.add_edges_from((op, control) for op in port.ops() if port.role is Role.CONDITION)
     _keep(root, upstream(dag, needed))
 

@@ -111,6 +111,15 @@ def to_networkx(root: Region) -> nx.DiGraph:
     return dag
 
 
+def through_ports(root: Region) -> nx.DiGraph:
+    """The same, with edges from what goes into each port to what comes out, on any trip."""
+    dag = to_networkx(root)
+    for port in (x for control in root.controls() for x in control.ports):
+        feeders = [*port.results, *filter(None, [port.enter])]
+        dag.add_edges_from((x, op) for op in port.ops() if op.results for x in feeders)
+    return dag
+
+
 def downstream(dag: nx.DiGraph, sources: Iterable[_Node]) -> set[_Node]:
     """The sources, and all that they lead to."""
     return set(itertools.chain.from_iterable(nx.bfs_layers(dag, list(sources))))

@@ -1,6 +1,6 @@
 """Picks the items of each pass among which layers repeat, leaving out what would hide that."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from torusplan.planner.ir.operations import (
     Argument,
@@ -11,11 +11,11 @@ from torusplan.planner.ir.operations import (
     Value,
     is_regenerated,
     maker_of,
-    values_made,
     values_read,
 )
 from torusplan.planner.keeping.directions import is_repeated
 from torusplan.planner.pipelining.layer_rows import placed_row
+from torusplan.planner.pipelining.layers import following
 from torusplan.planner.pipelining.likeness import Likeness
 from torusplan.planner.pipelining.periods import Chain, Run
 
@@ -45,17 +45,6 @@ def chains_of(body: Region, likeness: Likeness) -> tuple[Chain, list[Run], Chain
     sums = _sums(body, marked, data)
     varying = (x for x in items if x in data or (x in weighted and x.annotations.is_backward))
     return forward, runs, Chain([x for x in varying if x in late and x not in sums], likeness)
-
-
-def following(items: Sequence[Item], sources: Iterable[Item]) -> set[Item]:
-    """The sources, and all that depends on them."""
-    found = set(sources)
-    values: set[Value] = set()
-    for item in items:
-        if item in found or not values.isdisjoint(values_read(item)):
-            found.add(item)
-            values.update(values_made(item))
-    return found
 
 
 def _shared(chain: Chain, run: Run) -> set[Item]:

@@ -1,6 +1,5 @@
 """Stacks the layers' values and takes stacks apart, unless the program has done so already."""
 
-import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from torusplan.planner.frontend.builder import Builder
 from torusplan.planner.ir.annotations import Annotations
 from torusplan.planner.ir.operations import Item, Literal, Op, Operand, Region, Value, values_read
 from torusplan.planner.pipelining.obstacle import ObstacleError
+from torusplan.planner.pipelining.scopes import traced, types_of
 
 Column = tuple[Operand, ...]
 """What each layer has in the same place, by layer number."""
@@ -69,7 +69,7 @@ class Rows:
     ) -> list[Value]:
         if any(x.on_host for x in operands):
             raise ObstacleError("its unrolled layers have arrays in host memory")
-        jaxpr = _traced(function, settings, tuple((x.shape, x.dtype) for x in operands))
+        jaxpr = traced(function, settings, types_of(operands)).jaxpr
         self._builder.annotations = Annotations(is_backward=is_backward)
         known = dict(zip(jaxpr.invars, operands, strict=True))
         for eqn in jaxpr.eqns:
@@ -81,12 +81,6 @@ class Rows:
     def _placed(self, value: Value) -> Value:
         value.producer.region = self._region
         return value
-
-
-@functools.lru_cache(maxsize=64)
-def _traced(function: Callable[..., Any], settings: Any, types: Any) -> Any:
-    arguments = [jax.ShapeDtypeStruct(*x) for x in types]
-    return jax.make_jaxpr(functools.partial(function, *settings))(*arguments).jaxpr
 
 
 def _literal(atom: Any) -> Literal:

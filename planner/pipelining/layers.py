@@ -1,7 +1,7 @@
 """Finds the loop over microbatches, the scans of its layers, and what runs around them."""
 
 import functools
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from torusplan.planner.frontend.microbatches import LOOP_SCOPE
@@ -34,13 +34,18 @@ class Parts(NamedTuple):
     after: list[Item]
 
 
+def is_by_microbatch(control: Control) -> bool:
+    """Whether it makes a trip for each microbatch."""
+    return control.kind == "scan" and LOOP_SCOPE in control.annotations.scope
+
+
 def microbatch_loop(root: Region) -> Control:
     """The one with the most arithmetic.
 
     Raises:
         ObstacleError: There is none that only adds up its results.
     """
-    loops = [x for x in root.controls() if x.kind == "scan" and LOOP_SCOPE in x.annotations.scope]
+    loops = list(filter(is_by_microbatch, root.controls()))
     if not (outer := [x for x in loops if x.region is root]):
         inner = f"its microbatches run inside a {loops[0].region.path[0]}" if loops else ""
         raise ObstacleError(inner or NO_LOOP)
@@ -91,13 +96,14 @@ def needed_for(values: Iterable[Value], region: Region) -> set[Item]:
     return found
 
 
-def waiting_for(first: Item) -> set[Item]:
-    """The items of its region that wait for this one."""
-    made, found = set(values_made(first)), set[Item]()
-    for item in first.region.items:
-        if not made.isdisjoint(values_read(item)):
+def following(items: Sequence[Item], sources: Iterable[Item]) -> set[Item]:
+    """The sources, and all that depends on them."""
+    found = set(sources)
+    values: set[Value] = set()
+    for item in items:
+        if item in found or not values.isdisjoint(values_read(item)):
             found.add(item)
-            made.update(values_made(item))
+            values.update(values_made(item))
     return found
 
 
@@ -163,9 +169,9 @@ class Layers:
         """What only the last part needs is left to it, so that it need not be kept."""
         last = self.scans[-1]
         before = self._leading_to([self.forward])
-        after = waiting_for(last) if self.backward else set()
+        after = following(self.body.items, [last]) - {last} if self.backward else set()
         others = [x for x in self.body.items if self._varies(x)]
-        may_wait = self._leading_to(after) - waiting_for(self.forward)
+        may_wait = self._leading_to(after) - following(self.body.items, [self.forward])
         earlier = [x for x in others if x not in after and x not in may_wait]
         after |= may_wait - self._leading_to([*earlier, *self.scans])
         return Parts(

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from torusplan.planner.frontend.builder import ControlBuilder
-from torusplan.planner.ir.graph import downstream, to_networkx
+from torusplan.planner.ir.graph import downstream, through_ports
 from torusplan.planner.ir.operations import (
     Constraint,
     Control,
@@ -25,7 +25,7 @@ from torusplan.planner.ir.operations import (
     values_read,
 )
 from torusplan.planner.keeping.editing import Copier
-from torusplan.planner.pipelining.layers import entering
+from torusplan.planner.pipelining.layers import entering, ports_of
 from torusplan.planner.pipelining.obstacle import ObstacleError
 from torusplan.planner.pipelining.scopes import Primitive, Scope, traced, types_of, with_rows
 from torusplan.planner.pipelining.stage_buffers import chosen, spread
@@ -192,13 +192,10 @@ def _swapped(array: Any) -> Any:
 
 def _following(body: Region, firsts: Sequence[Value]) -> set[Op]:
     """The ops, at any depth, that these values reach."""
-    dag = to_networkx(body)
+    dag = through_ports(body)
     for control in body.controls():
-        for port in control.ports:
-            feeders = [*port.results, *filter(None, [port.enter])]
-            dag.add_edges_from((x, op) for op in port.ops() if op.results for x in feeders)
-            if port.role is Role.CONDITION:
-                dag.add_edges_from((x, op) for x in feeders for op in control.leaves)
+        for port in ports_of(control, Role.CONDITION):
+            dag.add_edges_from((x, op) for x in port.ops() for op in control.leaves)
     return downstream(dag, (x.producer for x in firsts))
 
 

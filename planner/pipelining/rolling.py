@@ -16,9 +16,10 @@ from torusplan.planner.ir.operations import (
     values_read,
 )
 from torusplan.planner.keeping.editing import substitute
-from torusplan.planner.pipelining.layer_chains import chains_of, following
+from torusplan.planner.pipelining.layer_chains import chains_of
 from torusplan.planner.pipelining.layer_rows import Rows, rejoined
 from torusplan.planner.pipelining.layer_scans import TANGLED, LayerScan
+from torusplan.planner.pipelining.layers import following
 from torusplan.planner.pipelining.likeness import Likeness
 from torusplan.planner.pipelining.obstacle import ObstacleError
 from torusplan.planner.pipelining.periods import Run
